@@ -7,8 +7,6 @@ from torch import Tensor
 
 from .base import Manifold
 
-_SHORT = 4
-
 
 def dot(u: Tensor, v: Tensor) -> Tensor:
     """⟨u, v⟩ over the last axis, of shape (..., 1)."""

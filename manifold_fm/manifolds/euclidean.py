@@ -1,5 +1,7 @@
 """Flat space."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -52,6 +54,7 @@ class Euclidean(Flat):
     """R^d, with points of shape (..., d)."""
 
     has_global_log = True
+    has_standard = True
 
     def exp(self, x: Tensor, v: Tensor) -> Tensor:
         return x + v
@@ -72,6 +75,19 @@ class Euclidean(Flat):
 
     def before_cut_locus(self, x: Tensor, v: Tensor) -> Tensor:
         return self.to_tangent(x, v).isfinite().all(-1)
+
+    def random_standard(
+        self,
+        n: int,
+        *,
+        generator: torch.Generator | None = None,
+        dtype: torch.dtype | None = None,
+        device: torch.device | str | None = None,
+    ) -> Tensor:
+        return torch.randn(n, self.dim, generator=generator, dtype=dtype, device=device)
+
+    def standard_log_prob(self, x: Tensor) -> Tensor:
+        return -0.5 * (dot(x, x)[..., 0] + self.dim * math.log(math.tau))
 
     def mean(self, points: Tensor) -> Tensor:
         return points.mean(0)
