@@ -153,6 +153,7 @@ class PremetricPath(Path):
             turned = space.pull_back(x, euler, trial, self._survey(trial, x1).downhill)
             bend = (space.per_point(length) * turned - euler) / 2
             error = (2 * space.norm(x, bend) / (self.tolerance * way)).nan_to_num(math.inf)
+            error = error.masked_fill(self._unresolved(x, bend, 4 * eps), 0)
             end = space.retract(x, euler + bend)
             after = self._survey(end, x1)
             accepted = (error <= 1) & after.level.isfinite()

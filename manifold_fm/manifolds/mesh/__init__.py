@@ -1,0 +1,3 @@
+"""Triangle meshes."""
+
+from .mesh import Mesh as Mesh

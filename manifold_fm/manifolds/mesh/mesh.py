@@ -1,0 +1,256 @@
+"""A triangle mesh as a manifold."""
+
+import math
+import os
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..._inputs import import_extra
+from ..base import ROUNDING, Manifold, safe_sqrt
+from . import spectrum
+from .cleaning import clean, refine
+from .host import on_host
+from .location import Locator
+from .surface import Surface
+
+CHORD = 0.3
+REACH = 4.0
+
+
+class Mesh(Manifold):
+    """A connected surface of flat faces, closed or with a boundary. Points are (..., 3).
+
+    `vertices` is (V, 3), and each row of `faces` lists the vertices of a triangle or another
+    convex polygon. The attributes of the same names hold the cleaned triangles, as tensors.
+
+    The premetric has d² ≈ Σ w(λ_i)(φ_i(x) − φ_i(y))² over the lowest `eigenpairs`. It is the
+    biharmonic distance, w = λ⁻², or with a `diffusion_time` τ has w = exp(−2τλ/λ_1).
+    """
+
+    dim, point_shape = 2, (3,)
+    has_geodesics = False
+    has_constant_metric = True
+
+    def __init__(
+        self,
+        vertices: Any,
+        faces: Any,
+        *,
+        eigenpairs: int = 63,
+        diffusion_time: float | None = None,
+    ):
+        if not isinstance(eigenpairs, int | np.integer) or eigenpairs < 3:
+            raise ValueError(f"eigenpairs must be an integer of 3 or more, but it is {eigenpairs}.")
+        if diffusion_time is not None and not 0 < diffusion_time < math.inf:
+            raise ValueError(f"diffusion_time must be positive or None, but it is {diffusion_time}.")
+        self.eigenpairs = int(eigenpairs)
+        self.diffusion_time = None if diffusion_time is None else float(diffusion_time)
+        vertices, faces = clean(vertices, faces)
+        self.vertices, self.faces = torch.from_numpy(vertices.copy()), torch.from_numpy(faces.copy())
+        # A file stores the cleaned mesh, not the caller's arrays, which may change later.
+        options = {"eigenpairs": self.eigenpairs, "diffusion_time": self.diffusion_time}
+        self._built_from = ((self.vertices, self.faces), options)
+
+        self._surface = Surface(*refine(vertices, faces))
+        self._locator = Locator(self._surface)
+        self._low, self._high = vertices.min(0), vertices.max(0)
+        self._last_walk: tuple[np.ndarray, ...] = ()
+        self.log_volume = math.log(self._surface.areas.sum())
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], **options: Any) -> Self:
+        """Read an OBJ, PLY, STL or OFF file. `options` go to the constructor."""
+        trimesh = import_extra("trimesh", "mesh")
+        with open(path, "rb") as file:
+            try:
+                kind = os.path.splitext(path)[1][1:].lower()
+                read = trimesh.load_mesh(file, kind, process=False, skip_materials=True)
+            except Exception as error:
+                raise ValueError(
+                    f"{path} could not be read as a mesh ({error!r}). "
+                    "Export it again as OBJ, PLY, STL or OFF, with the matching extension."
+                ) from error
+        if not len(read.faces):
+            raise ValueError(f"{path} holds no faces. It may be a point cloud, or cut short.")
+        return cls(read.vertices, read.faces, **options)
+
+    def __repr__(self) -> str:
+        return f"Mesh({len(self.vertices)} vertices, {len(self.faces)} faces)"
+
+    # Motion
+
+    def exp(self, x: Tensor, v: Tensor) -> Tensor:
+        """Walk straight across the faces, rebounding from a boundary as light does."""
+        end, transport = on_host(self._walk, x, v)
+        return end + _times(transport.to(end), (x - x.detach()) + (v - v.detach()))
+
+    def log(self, x: Tensor, y: Tensor) -> Tensor:
+        raise NotImplementedError(
+            "A Mesh has no closed-form log. Use PremetricPath(mesh, mesh.premetric) for paths, "
+            "and `offset` between close points."
+        )
+
+    def pull_back(self, x: Tensor, v: Tensor, y: Tensor, u: Tensor) -> Tensor:
+        return _times(on_host(self._walk, x, v)[1].to(u).mT, u)
+
+    def offset(self, x: Tensor, y: Tensor) -> Tensor:
+        """The chord to y, turned into the plane of x's face."""
+        chord, (first, second) = y - x, self.tangent_basis(x)
+        along, across = self.metric(x, first, chord), self.metric(x, second, chord)
+        # Straight above x, y lies in no direction, so any will do.
+        angle = torch.atan2(across, along.masked_fill((along == 0) & (across == 0), 1))[..., None]
+        return self.norm(x, chord)[..., None] * (angle.cos() * first + angle.sin() * second)
+
+    def constrain(self, x: Tensor, v: Tensor) -> Tensor:
+        """A tangent whose flux is continuous across edges and zero through a boundary.
+
+        So the divergence within the faces is all of the divergence, for any continuous v.
+        """
+        surface, dtype = self._surface, torch.result_type(x, v)
+        tables = surface.normals, surface.corner_normals, surface.on_boundary
+        corners, gradients, normal, corner_normals, on_boundary = self._look_up(
+            x, surface.corners, surface.gradients, *tables
+        )
+        spokes = corners - x[..., None, :]
+        weights = 1 - (gradients * spokes).sum(-1)
+        smooth = _times(corner_normals.mT, weights)
+        # n × (v × N): its flux through an edge is the edge's component of the continuous v × N.
+        u = v * self.metric(x, normal, smooth)[..., None]
+        u = u - smooth * self.metric(x, normal, v)[..., None]
+        if surface.on_boundary.any():
+            # The spoke to a corner has flux through the opposite edge alone.
+            leak = on_boundary * (1 - weights).square() * _times(gradients, u)
+            u = u - _times(spokes.mT, leak)
+        return (u - normal * self.metric(x, normal, u)[..., None]).to(dtype)
+
+    # Lengths
+
+    def metric(self, x: Tensor, u: Tensor, v: Tensor) -> Tensor:
+        return (u * v).sum(-1)
+
+    def premetric(self, x: Tensor, y: Tensor) -> Tensor:
+        """The spectral distance, of shape (...), scaled to about a length for close points."""
+        spectral = (self._embed(x) - self._embed(y)).square().sum(-1)
+        return self._with_tail(spectral, (x - y).square().sum(-1))
+
+    def distance(self, x: Tensor, y: Tensor) -> Tensor:
+        """`premetric`, a metric that goes round walls and gaps. It is not the geodesic length."""
+        return self.premetric(x, y)
+
+    def pairwise_distance(self, x: Tensor, y: Tensor) -> Tensor:
+        spectral, chord = (
+            torch.cdist(*pair, compute_mode="donot_use_mm_for_euclid_dist").square()
+            for pair in ((self._embed(x), self._embed(y)), (x, y))
+        )
+        return self._with_tail(spectral, chord)
+
+    @property
+    def eigenvalues(self) -> Tensor:
+        """The lowest positive eigenvalues of the Laplace-Beltrami operator, (eigenpairs,)."""
+        return torch.tensor(self._spectrum[0])
+
+    # Points and frames
+
+    def project(self, x: Tensor) -> Tensor:
+        def nearest(points: np.ndarray) -> list[np.ndarray]:
+            face = self._locator.locate(points)
+            points = self._locator.nearest_point(face, points).astype(points.dtype)
+            self._locator.remember(points, face)
+            return [points, self._surface.normals[face]]
+
+        point, normal = (part.to(x) for part in on_host(nearest, x))
+        return point + _reject(normal, x - x.detach())
+
+    def to_tangent(self, x: Tensor, v: Tensor) -> Tensor:
+        return _reject(self._look_up(x, self._surface.normals)[0].to(v), v)
+
+    def tangent_basis(self, x: Tensor) -> Tensor:
+        return self._look_up(x, self._surface.frames)[0].to(x).movedim(-2, 0)
+
+    def random_uniform(
+        self,
+        n: int,
+        *,
+        generator: torch.Generator | None = None,
+        dtype: torch.dtype | None = None,
+        device: torch.device | str | None = None,
+    ) -> Tensor:
+        def place(draws: np.ndarray) -> list[np.ndarray]:
+            total = self._surface.areas.cumsum()
+            face = total.searchsorted(draws[:, 0] * total[-1])
+            weights = np.diff(np.sort(draws[:, 1:]), prepend=0, append=1)
+            return [self._surface.point(face, weights)]
+
+        draws = torch.rand(n, 3, generator=generator, dtype=torch.float64, device=device)
+        return on_host(place, draws)[0].to(dtype or torch.get_default_dtype())
+
+    def features(self, x: Tensor) -> Tensor:
+        """The coordinates, centred and scaled alike into [−1, 1]."""
+        centre = torch.as_tensor((self._low + self._high) / 2, device=x.device)
+        return ((x - centre) * (2 / (self._high - self._low).max())).to(x.dtype)
+
+    def contains(self, x: Tensor, tolerance: float = ROUNDING) -> Tensor:
+        """Whether each point is within `tolerance` times the bounding box's diagonal, (...)."""
+        rounding = 2 * torch.finfo(x.dtype).eps * x.abs().amax(-1)
+        gap = (self.project(x) - x).norm(dim=-1)
+        return gap <= tolerance * math.dist(self._low, self._high) + rounding
+
+    def remedy(self, x: Tensor) -> str:
+        return (
+            f"The mesh spans {self._low.round(9).tolist()} to {self._high.round(9).tolist()}. Give "
+            "x, y, z in its unit and axes, or move the points onto it with `project`."
+        )
+
+    def _look_up(self, x: Tensor, *tables: np.ndarray) -> tuple[Tensor, ...]:
+        """The rows of per-face tables for the faces of x."""
+
+        def rows(points: np.ndarray) -> list[np.ndarray]:
+            face = self._locator.locate(points)
+            return [table.take(face, 0) for table in tables]
+
+        return on_host(rows, x)
+
+    def _walk(self, x: np.ndarray, v: np.ndarray) -> list[np.ndarray]:
+        # A solver pulls back along the walk that it has just made.
+        start, last = np.concatenate([x, v], 1), self._last_walk
+        if not (last and last[0].dtype == start.dtype and np.array_equal(last[0], start)):
+            face, end, transport = self._surface.walk(self._locator.locate(x), x, v)
+            self._last_walk = last = start, end.astype(start.dtype), transport
+            self._locator.remember(last[1], face)
+        return list(last[1:])
+
+    @cached_property
+    def _spectrum(self) -> tuple[np.ndarray, dict[Any, np.ndarray]]:
+        values, functions = spectrum.eigenpairs(self._surface, self.eigenpairs)
+        table = spectrum.embedding(values, functions, self.diffusion_time)
+        return values, {torch.float64: table, torch.float32: table.astype(np.float32)}
+
+    def _embed(self, x: Tensor) -> Tensor:
+        """The spectral coordinates, (..., eigenpairs), linear within each face."""
+        surface, table = self._surface, self._spectrum[1][x.dtype]
+
+        def rows(points: np.ndarray) -> list[np.ndarray]:
+            face = self._locator.locate(points)
+            parts = surface.weights(face, points), surface.gradients.take(face, 0)
+            return [*(part.astype(points.dtype) for part in parts), table.take(surface.faces[face], 0)]
+
+        weights, gradients, at_corners = on_host(rows, x)
+        weights = weights + _times(gradients, x - x.detach())
+        return (weights[..., None, :] @ at_corners)[..., 0, :]
+
+    def _with_tail(self, spectral: Tensor, chord: Tensor) -> Tensor:
+        """The premetric from two squared distances."""
+        near = spectral + CHORD * chord
+        return safe_sqrt(spectral + near / (1 + near * (self._spectrum[0][-1] / REACH)))
+
+
+def _times(matrix: Tensor, vector: Tensor) -> Tensor:
+    return (matrix * vector[..., None, :]).sum(-1)
+
+
+def _reject(normal: Tensor, v: Tensor) -> Tensor:
+    return v - normal * (normal * v).sum(-1, keepdim=True)
