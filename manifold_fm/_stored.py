@@ -10,6 +10,10 @@ class Stored:
     of those, or other `Stored` objects. Their names and order are part of the file format.
     """
 
+    storable = True
+    """False for a class that wraps a user's object, which must be passed back in at load."""
+    has_weights = False
+    """True for a module whose constructor makes parameters, which a file then supplies."""
     _built_from: tuple[tuple[Any, ...], dict[str, Any]]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:

@@ -134,7 +134,7 @@ class Manifold(Stored, ABC):
         It lets a Runge-Kutta method keep its order while it moves by `retract` alone.
         """
         x, y = x.double(), self.project(y.double())
-        return self._derivative(lambda w: self.log(x, self.exp(y, w)), y, u.double()).to(u.dtype)
+        return self.derivative(lambda w: self.log(x, self.exp(y, w)), y, u.double()).to(u.dtype)
 
     def constrain(self, x: Tensor, v: Tensor) -> Tensor:
         """The velocity with which a flow moves at x when its field returns v. Linear in v."""
@@ -171,7 +171,7 @@ class Manifold(Stored, ABC):
         x, v = torch.broadcast_tensors(self.project(x.double()), v.double())
         v = self.to_tangent(x, v)
         end = self.exp(x, v)
-        images = self._derivative(
+        images = self.derivative(
             lambda w: self.log(end, self.exp(x, v + w)), x, self.tangent_basis(x)
         )
         return (torch.linalg.slogdet(self._gram(end, images)).logabsdet / 2).to(dtype)
@@ -191,6 +191,28 @@ class Manifold(Stored, ABC):
     ) -> Tensor:
         """n points, uniform in the Riemannian volume. A space that has this sets `log_volume`."""
         raise NotImplementedError(f"{self!r} has no uniform distribution.")
+
+    @property
+    def has_standard(self) -> bool:
+        """Whether the space has a noise law that needs no centre or scale."""
+        return self.log_volume is not None
+
+    def random_standard(
+        self,
+        n: int,
+        *,
+        generator: torch.Generator | None = None,
+        dtype: torch.dtype | None = None,
+        device: torch.device | str | None = None,
+    ) -> Tensor:
+        """n draws of that law: uniform on a compact space, and N(0, I) on a flat one."""
+        return self.random_uniform(n, generator=generator, dtype=dtype, device=device)
+
+    def standard_log_prob(self, x: Tensor) -> Tensor:
+        """The log density of `random_standard`, of shape (...)."""
+        if self.log_volume is None:
+            raise NotImplementedError(f"{self!r} has no uniform distribution.")
+        return x.new_full(self.batch_shape(x), -self.log_volume)
 
     # What a model sees
 
@@ -262,7 +284,7 @@ class Manifold(Stored, ABC):
         mixed = (matrix @ self.flatten(vectors).movedim(0, -2)).movedim(-2, 0)
         return mixed.reshape(*mixed.shape[:-1], *self.point_shape)
 
-    def _derivative(self, function: Callable[[Tensor], Tensor], x: Tensor, u: Tensor) -> Tensor:
+    def derivative(self, function: Callable[[Tensor], Tensor], x: Tensor, u: Tensor) -> Tensor:
         """d/ds function(s·u) at 0, for a float64 tangent u at x.
 
         Central differences, since users' formulas often have no gradient at a zero tangent.

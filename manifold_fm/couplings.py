@@ -1,0 +1,123 @@
+"""Couplings: which noise point goes with which data point in a batch."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .fields.conditions import as_condition
+from .manifolds.base import Manifold
+
+
+class Independent:
+    """Noise and data are drawn apart. This is the default."""
+
+    def pair(self, x0: Tensor, x1: Tensor, condition: Any = None) -> Tensor:
+        """x0 as it is."""
+        return x0
+
+
+class Paired(Independent):
+    """Row i of `source` goes with row i of the data."""
+
+
+class OptimalTransport:
+    """The pairing that minimises Σ d(x0, x1)² in geodesic distance."""
+
+    def __init__(self, manifold: Manifold):
+        self.manifold = manifold
+
+    def pair(self, x0: Tensor, x1: Tensor, condition: Any = None) -> Tensor:
+        """x0, of shape (n, *point_shape), permuted so that row i goes with x1[i].
+
+        Noise moves only among rows with equal conditions, so each condition sees the whole base.
+        """
+        if x0.shape != x1.shape or x0.shape[1:] != tuple(self.manifold.point_shape):
+            raise ValueError(
+                f"x0 and x1 must both hold n points of {self.manifold!r}, but they have shapes "
+                f"{tuple(x0.shape)} and {tuple(x1.shape)}."
+            )
+        order = torch.arange(len(x0), device=x0.device)
+        groups = [order]
+        if condition is not None and len(x0):
+            condition = as_condition(condition, (len(x0),)).to(x0.device)
+            _, group, sizes = condition.unique(dim=0, return_inverse=True, return_counts=True)
+            groups = list(group.argsort(stable=True).split(sizes.tolist()))
+        with torch.no_grad(), torch.autocast(x0.device.type, enabled=False):
+            for rows in groups:
+                if len(rows) > 1:
+                    order[rows] = rows[self._assign(self.cost(x1[rows], x0[rows]))]
+        return x0[order]
+
+    def cost(self, x: Tensor, y: Tensor) -> Tensor:
+        """The (n, m) squared distances."""
+        cost = self.manifold.pairwise_distance(x, y).square()
+        if not cost.sum().isfinite():
+            raise ValueError("The points to pair hold NaN or infinity. Drop those rows.")
+        return cost
+
+    def _assign(self, cost: Tensor) -> Tensor:
+        return assignment(cost)
+
+
+class EntropicTransport(OptimalTransport):
+    """A random pairing after the plan that minimises ⟨P, d²⟩ − regularisation · entropy(P).
+
+    `pair` takes the best permutation under log P plus Gumbel noise, so no point is repeated.
+    """
+
+    def __init__(self, manifold: Manifold, regularisation: float = 0.05):
+        if not 0 < regularisation < math.inf:
+            raise ValueError(f"regularisation must be positive, but it is {regularisation}.")
+        super().__init__(manifold)
+        self.regularisation = regularisation
+
+    def plan(self, x0: Tensor, x1: Tensor) -> Tensor:
+        """The (n, m) plan P, with uniform marginals and total 1, by Sinkhorn in the log domain."""
+        cost = self.cost(x0, x1).double()
+        return _log_plan(cost, self.regularisation, 5000, 1e-7).exp().to(x0.dtype)
+
+    def _assign(self, cost: Tensor) -> Tensor:
+        # log P is −cost/regularisation plus row and column terms, which no permutation feels.
+        gumbel = -torch.empty_like(cost).exponential_().clamp_min(1e-30).log()
+        return assignment(cost - self.regularisation * gumbel)
+
+
+def _log_plan(cost: Tensor, regularisation: float, iterations: int, tolerance: float) -> Tensor:
+    rows, columns = cost.shape
+    f, blur = cost.new_zeros(rows, 1), max(regularisation, float(cost.max()))
+    for _ in range(iterations):
+        # Starting blurred and sharpening converges where a small regularisation alone crawls.
+        blur = max(regularisation, 0.8 * blur)
+        g = -blur * (((f - cost) / blur).logsumexp(0, keepdim=True) + math.log(columns))
+        before, f = f, -blur * (((g - cost) / blur).logsumexp(1, keepdim=True) + math.log(rows))
+        if blur == regularisation and (f - before).abs().mean() < tolerance * blur:
+            break
+    return (f + g - cost) / blur
+
+
+def assignment(cost: Tensor) -> Tensor:
+    """For each row of a square cost matrix, its column in the cheapest one-to-one matching."""
+    from scipy.optimize import linear_sum_assignment
+
+    reduced = cost.double()
+    if len(cost) >= 64:
+        # Constants on rows and columns leave the answer alone, and good ones shorten the search.
+        reduced = reduced - _potentials(cost.float()).double()
+    return torch.from_numpy(linear_sum_assignment(reduced.cpu().numpy())[1]).to(cost.device)
+
+
+def _potentials(cost: Tensor) -> Tensor:
+    """Approximate dual variables of the columns, from a few sharpening Sinkhorn rounds."""
+    columns = cost.new_zeros(len(cost))
+    blur = float(cost.std()) + 1e-30
+    for _ in range(5):
+        blur /= 3
+        reduced = cost - columns
+        kernel = reduced.sub_(reduced.amin(1, keepdim=True)).div_(-blur).clamp_min_(-30).exp_()
+        scaling = torch.ones_like(columns)
+        for _ in range(10):
+            scaling = 1 / ((1 / (kernel @ scaling)) @ kernel)
+        columns += blur * scaling.log()
+    return columns.nan_to_num(0, 0, 0)

@@ -1,0 +1,78 @@
+"""The Riemannian divergence, from `metric` alone."""
+
+import torch
+from torch import Tensor
+
+from ..manifolds.base import Manifold
+from .integrate import Field, evaluate, exact_arithmetic, wants_gradient
+
+
+def divergence(
+    manifold: Manifold,
+    field: Field,
+    x: Tensor,
+    t: Tensor | float,
+    *,
+    probes: int | None = None,
+    generator: torch.Generator | None = None,
+    differentiable: bool | None = None,
+) -> Tensor:
+    """div v = Σ_i [g(D_{e_i} v, e_i) + ½ (D_v g)(e_i, e_i)] at x, of shape (...).
+
+    The e_i are an orthonormal basis, and D is the derivative in the stored coordinates. With
+    `probes`, the mean over that many Rademacher tangents replaces the sum (Hutchinson).
+    """
+    batch = manifold.batch_shape(x)
+    with exact_arithmetic(x.device, wants_gradient(differentiable, x)):
+        signs = None if probes is None else rademacher(manifold, x, probes, generator)
+        t = manifold.per_row(t, x).expand(batch).clone()
+        return velocity_and_divergence(manifold, field, x, t, signs)[1]
+
+
+def rademacher(
+    manifold: Manifold, x: Tensor, probes: int, generator: torch.Generator | None
+) -> Tensor:
+    """Random signs, of shape (..., probes, dim)."""
+    if probes < 1:
+        raise ValueError(f"probes must be a positive integer, but it is {probes}.")
+    shape = (*manifold.batch_shape(x), probes, manifold.dim)
+    device = x.device if generator is None else generator.device
+    return 2 * torch.randint(2, shape, generator=generator, device=device).to(x) - 1
+
+
+def velocity_and_divergence(
+    manifold: Manifold, field: Field, x: Tensor, t: Tensor, signs: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """The field and its divergence: exact, or estimated with `rademacher` signs."""
+    differentiable = torch.is_grad_enabled()
+    if signs is None:
+        frame = manifold.tangent_basis(x)
+    else:
+        frame = torch.stack([manifold.from_coordinates(x, row) for row in signs.unbind(-2)])
+
+    def variable(like: Tensor) -> Tensor:
+        """A copy of its own, so that a derivative in it is a partial one."""
+        return like.clone() if differentiable and like.requires_grad else _leaf(like)
+
+    def gradient(output: Tensor, wrt: Tensor, seed: Tensor | None = None) -> Tensor:
+        if not output.requires_grad:
+            return torch.zeros_like(wrt)
+        return torch.autograd.grad(
+            output, wrt, seed, retain_graph=True, create_graph=differentiable, materialize_grads=True
+        )[0]
+
+    with torch.enable_grad():
+        point, other = variable(x), variable(frame)
+        v = evaluate(manifold, field, point, t)
+        covectors = gradient(manifold.metric(x.clone(), frame.clone(), other).sum(), other)
+        derivatives = torch.stack([gradient(v, point, covector) for covector in covectors])
+        terms = (derivatives * frame).sum(0)
+        if not manifold.has_constant_metric:
+            point, frame = variable(x), frame.clone()
+            terms = terms + gradient(manifold.metric(point, frame, frame).sum(), point) * v / 2
+    total = manifold.flatten(terms).sum(-1) / (1 if signs is None else len(frame))
+    return (v, total) if differentiable else (v.detach(), total.detach())
+
+
+def _leaf(like: Tensor) -> Tensor:
+    return like.detach().clone().requires_grad_()

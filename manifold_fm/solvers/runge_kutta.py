@@ -1,0 +1,196 @@
+"""Runge-Kutta steps that move by `retract`, with a step size for each row."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..manifolds.base import Manifold
+from .capture import Captured
+from .tableaus import TABLEAUS
+
+Dynamics = Callable[..., tuple[Tensor, Tensor | None]]
+"""(x, t, *row_arguments) ↦ the velocity, and the rate of a scalar to integrate or None."""
+
+TOLERANCE = 1e-5
+MAX_STEPS = 10_000
+_SMALLEST_STEP = 1e-11
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    """Either `steps` equal steps, or adaptive ones, each with an error under atol + rtol·length.
+
+    Errors and lengths are geodesic, and a log density's error counts as a length.
+    """
+
+    steps: int | None = None
+    rtol: float = TOLERANCE
+    atol: float = TOLERANCE
+    method: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.steps is not None and (self.steps < 1 or self.steps != int(self.steps)):
+            raise ValueError(f"steps must be a positive integer, but it is {self.steps}.")
+        if not (self.rtol >= 0 and self.atol >= 0 and 0 < self.rtol + self.atol < math.inf):
+            raise ValueError("rtol and atol must be finite, not negative, and not both 0.")
+        usable = [name for name, tableau in TABLEAUS.items() if self.steps or tableau.error]
+        if self.method is not None and self.method not in usable:
+            raise ValueError(
+                f"method must be one of {usable}, but it is {self.method!r}. "
+                "Methods without an error estimate need `steps`."
+            )
+
+
+@dataclass
+class Solver:
+    """Solves dx/dt = dynamics(x, t) on a manifold, along with the integral of a scalar rate.
+
+    Each step is solved in the tangent space of its starting point, where `pull_back` brings
+    every slope, so a method has the order that it has in flat space.
+
+    `length_scale(t)` shrinks `atol` where a field resolves fine detail. `independent_rows` lets
+    finished rows of a flat batch be dropped, and `capture` replays CUDA steps as a graph.
+    """
+
+    manifold: Manifold
+    dynamics: Dynamics
+    accuracy: Accuracy
+    length_scale: Callable[[Tensor], Tensor] | None = None
+    independent_rows: bool = False
+    capture: bool = False
+    first_row: int = 0
+
+    def __call__(self, x: Tensor, t0: float, t1: float, *rows: Tensor) -> tuple[Tensor, Tensor]:
+        """The points at t1, and the integral from t0 to t1, of shape (...)."""
+        total = x.new_zeros(self.manifold.batch_shape(x))
+        if t0 == t1 or total.numel() == 0:
+            return x, total
+        self.t0, self.t1 = t0, t1
+        steps = self.accuracy.steps
+        self.tableau = TABLEAUS[self.accuracy.method or ("rk4" if steps else "dopri5")]
+        self.weights = [x.new_tensor(row) for row in (*self.tableau.stages, self.tableau.error or 0)]
+        t = torch.full_like(total, t0, dtype=torch.float64)
+        if steps is None:
+            return self._adaptive(x, t, total, rows)
+        step, h = self._captured(self._fixed_step, x), torch.full_like(t, (t1 - t0) / steps)
+        for index in range(int(steps)):
+            x, total = step(x, total, t + index * h, h, *rows)
+        broken = ~(self.manifold.flatten(x).isfinite().all(-1) & total.isfinite())
+        if broken.any():
+            self._fail(broken, self._numbers(t), f"between t = {t0:g} and {t1:g}")
+        return x, total
+
+    def _captured(self, step: Callable[..., Sequence[Tensor]], x: Tensor) -> Callable:
+        return Captured(step) if self.capture and x.is_cuda else step
+
+    def _slope(
+        self, x: Tensor, t: Tensor, rows: Sequence[Tensor]
+    ) -> tuple[Tensor, Tensor | None]:
+        t = t.clamp(min(self.t0, self.t1), max(self.t0, self.t1))
+        return self.dynamics(x, t.to(x.dtype), *rows)
+
+    def _pack(self, velocity: Tensor, rate: Tensor | None) -> Tensor:
+        flat = self.manifold.flatten(velocity)
+        return flat if rate is None else torch.cat([flat, rate[..., None]], -1)
+
+    def _combine(
+        self, x: Tensor, h: Tensor, slopes: list[Tensor], weights: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """h·Σ weights·slopes, as a tangent and a scalar."""
+        packed = (weights @ torch.stack(slopes).flatten(1)).view_as(slopes[0]) * h[..., None]
+        size = math.prod(self.manifold.point_shape)
+        return packed[..., :size].reshape(x.shape), packed[..., size:].sum(-1)
+
+    def _stages(
+        self, x: Tensor, t: Tensor, h: Tensor, slopes: list[Tensor], rows: Sequence[Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        """Fill in the inner slopes after the first, and return the step's tangent and scalar."""
+        size = h.to(x.dtype)
+        for stage, weights in zip(self.tableau.stages[:-1], self.weights, strict=False):
+            v, _ = self._combine(x, size, slopes, weights)
+            y = self.manifold.retract(x, v)
+            velocity, rate = self._slope(y, torch.add(t, h, alpha=sum(stage)), rows)
+            slopes.append(self._pack(self.manifold.pull_back(x, v, y, velocity), rate))
+        return self._combine(x, size, slopes, self.weights[-2])
+
+    def _fixed_step(
+        self, x: Tensor, total: Tensor, t: Tensor, h: Tensor, *rows: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        v, gain = self._stages(x, t, h, [self._pack(*self._slope(x, t, rows))], rows)
+        return self.manifold.project(self.manifold.retract(x, v)), total + gain
+
+    def _adaptive_step(
+        self, x: Tensor, total: Tensor, t: Tensor, h: Tensor, slope: Tensor, *rows: Tensor
+    ) -> tuple[Tensor, ...]:
+        """Try a step of size h in every row. A row whose error is too large stays where it is."""
+        manifold, accuracy = self.manifold, self.accuracy
+        lands = 1.01 * h.abs() >= (self.t1 - t).abs()
+        h = torch.where(lands, self.t1 - t, h)
+        t_next = torch.where(lands, self.t1, t + h)
+        slopes = [slope]
+        v, gain = self._stages(x, t, h, slopes, rows)
+        y = manifold.project(manifold.retract(x, v))
+        velocity, rate = self._slope(y, t_next, rows)
+        with torch.no_grad():
+            slopes.append(self._pack(manifold.pull_back(x, v, y, velocity), rate))
+            v_error, gain_error = self._combine(x, h.to(x.dtype), slopes, self.weights[-1])
+            atol = accuracy.atol * (1 if self.length_scale is None else self.length_scale(t))
+            tiny = torch.finfo(x.dtype).tiny
+            error = torch.maximum(
+                manifold.norm(x, v_error) / (atol + tiny + accuracy.rtol * manifold.norm(x, v)),
+                gain_error.abs() / (accuracy.atol + tiny + accuracy.rtol * gain.abs()),
+            ).nan_to_num(math.inf)
+            accepted = (error <= 1) & manifold.flatten(y).isfinite().all(-1)
+            growth = (0.85 * error ** (-1 / self.tableau.order)).clamp(0.2, 4)
+            longest = abs(self.t1 - self.t0) / 3
+            h = (h * torch.where(accepted, growth, growth.clamp_max(0.85))).clamp(-longest, longest)
+        return (
+            torch.where(manifold.per_point(accepted), y, x),
+            torch.where(accepted, total + gain, total),
+            torch.where(accepted, t_next, t),
+            h,
+            torch.where(accepted[..., None], self._pack(velocity, rate), slope),
+        )
+
+    def _adaptive(
+        self, x: Tensor, t: Tensor, total: Tensor, rows: Sequence[Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        span = self.t1 - self.t0
+        slope = self._pack(*self._slope(x, t, rows))
+        state: Sequence[Tensor] = (x, total, t, torch.full_like(t, span / 10), slope)
+        step, numbers = self._captured(self._adaptive_step, x), self._numbers(t)
+        drops_rows = self.independent_rows and not isinstance(step, Captured)
+        for _ in range(MAX_STEPS):
+            state = step(*state, *rows)
+            t, h = state[2:4]
+            running = t != self.t1
+            stuck = running & (h.abs() < _SMALLEST_STEP * abs(span))
+            if stuck.any():
+                self._fail(stuck, numbers, f"at t = {t[stuck][0]:.4g}")
+            if drops_rows and not running.all():
+                x, total = x.index_copy(0, numbers, state[0]), total.index_copy(0, numbers, state[1])
+                state, rows = [part[running] for part in state], [part[running] for part in rows]
+                numbers = numbers[running]
+            if not running.any():
+                return (x, total) if drops_rows else (state[0], state[1])
+        running = state[2] != self.t1
+        raise RuntimeError(
+            f"The solve reached only t = {state[2][running][0]:.4g} in {MAX_STEPS} steps, in row "
+            f"{int(numbers[running][0]) + self.first_row}. The field is stiff or noisy there: "
+            "loosen rtol and atol, use float64, or fix the number of `steps`."
+        )
+
+    @staticmethod
+    def _numbers(t: Tensor) -> Tensor:
+        return torch.arange(t.numel(), device=t.device).view_as(t)
+
+    def _fail(self, failed: Tensor, numbers: Tensor, when: str) -> None:
+        rows = (numbers[failed] + self.first_row).tolist()
+        raise RuntimeError(
+            f"The solve failed {when}, in {len(rows)} row(s), starting with {rows[:5]}: the field "
+            "is not finite there, or the solution blows up. Check the field at that time, or stop "
+            "short of it."
+        )
