@@ -12,8 +12,8 @@ from ..schedules import as_schedule
 from .base import Path, PathSample
 
 _MAX_STEPS = 4000
-_PATIENCE = 16
-"""A path has stalled after this many attempts at a step that reach no lower level."""
+_PATIENCE, _KICKS = 4, 6
+"""After this many attempts that gain nothing, a path is kicked. After so many kicks it stalls."""
 _LANDING_STEPS = 12
 
 
@@ -24,13 +24,16 @@ class _Slope(NamedTuple):
     steepness: Tensor
     downhill: Tensor
 
+    def rows(self, index: Tensor) -> "_Slope":
+        return _Slope(*(part[index] for part in self))
+
 
 class PremetricPath(Path):
     """u_t(x | x1) = (d log κ/dt) · d · ∇d/‖∇d‖², whose flow has d(x_t, x1) = κ(t) · d(x0, x1).
 
     `premetric(x, y)` maps points to their batch shape, and ∇ is its Riemannian gradient in x.
     The schedule is `Linear()` by default. `tolerance` bounds the error of a simulation step, as
-    a share of the way left. It is 1e-4 by default, and 1e-2 on a space without geodesics.
+    a share of the way left. It is 1e-4 by default, and 3e-2 on a space without geodesics.
     """
 
     times_per_pair = 32
@@ -44,7 +47,7 @@ class PremetricPath(Path):
         tolerance: float | None = None,
     ):
         if tolerance is None:
-            tolerance = 1e-4 if manifold.has_geodesics else 1e-2
+            tolerance = 1e-4 if manifold.has_geodesics else 3e-2
         if not 0 < tolerance < 1:
             raise ValueError(f"tolerance must lie strictly between 0 and 1, but it is {tolerance}.")
         self.manifold, self.premetric, self.tolerance = manifold, premetric, tolerance
@@ -94,7 +97,7 @@ class PremetricPath(Path):
         first = slope.level.repeat_interleave(times)
         origin, move, level, valid = self._descend(x0, x1, slope, kappa * slope.level[:, None])
         x1 = x1.repeat_interleave(times, 0)
-        x, slope = self._land(space.exp(origin, move), x1, level, valid)
+        x, slope = self._land(space.retract(origin, move), x1, level, valid)
         velocity = self._descent(slope, -first * valid)
 
         # So close to x1 that rounding hides the gradient, the rest of the way is straight.
@@ -128,51 +131,50 @@ class PremetricPath(Path):
         for attempt in range(_MAX_STEPS + 1):
             direct = space.offset(x, x1)
             arrived = (slope.level <= floor) | self._unresolved(x, direct, 64 * eps)
-            stalled = (idle >= _PATIENCE) | (attempt == _MAX_STEPS)
+            stalled = (idle >= _PATIENCE * (_KICKS + 2)) | (attempt == _MAX_STEPS)
             done = arrived | stalled | ~pending[rows].any(1)
             if done.any():
                 row, time = (pending[rows] & done[:, None]).nonzero().unbind(1)
                 at = rows[row], time
                 origin[at], level[at], valid[at] = x[row], slope.level[row], arrived[row]
-                keep = (~done).nonzero()[:, 0]
-                if not len(keep):
+                if done.all():
                     break
-                rows, x, x1, direct, floor, lowest, length, idle, *parts = (
-                    part[keep]
-                    for part in (rows, x, x1, direct, floor, lowest, length, idle, *slope)
+                keep = (~done).nonzero()[:, 0]
+                rows, x, x1, direct, floor, lowest, length, idle = (
+                    part[keep] for part in (rows, x, x1, direct, floor, lowest, length, idle)
                 )
-                slope = _Slope(*parts)
+                slope = slope.rows(keep)
 
-            # A path that starts on a summit sets off straight for x1.
-            gap, flat = space.norm(x, direct), slope.steepness == 0
-            heading = slope.downhill + space.per_point(_ratio(flat, gap)) * direct
+            gap = space.norm(x, direct)
             way = torch.minimum(gap, slope.level / slope.steepness)
             length = torch.minimum(length, way * (0.75 if attempt else math.sqrt(self.tolerance)))
-            euler = space.per_point(length) * heading
-            trial = space.retract(x, euler)
-            turned = space.pull_back(x, euler, trial, self._survey(trial, x1).downhill)
-            bend = (space.per_point(length) * turned - euler) / 2
-            error = (2 * space.norm(x, bend) / (self.tolerance * way)).nan_to_num(math.inf)
-            error = error.masked_fill(self._unresolved(x, bend, 4 * eps), 0)
-            end = space.retract(x, euler + bend)
+            # A path that starts on a summit sets off straight for x1.
+            heading = slope.downhill + space.per_point(_ratio(slope.steepness == 0, gap)) * direct
+            straight, bend, error = self._heun(x, x1, heading, length)
+            error = (error / (self.tolerance * way)).nan_to_num(math.inf)
+
+            # Flat faces leave small pits near each saddle. Ever longer kicks get out of them.
+            stuck = (idle % _PATIENCE == 0) & (idle > 0) & (idle <= _PATIENCE * _KICKS)
+            if stuck.any():
+                size = (self.tolerance * gap * 2 * 1.7 ** (idle // _PATIENCE).to(gap))[stuck]
+                straight[stuck] = space.per_point(size) * self._any_direction(x[stuck], attempt)
+                bend[stuck], error[stuck], length[stuck] = 0, 1, size / 2
+
+            end = space.retract(x, straight + bend)
             after = self._survey(end, x1)
             accepted = (error <= 1) & after.level.isfinite()
-
             passed = pending[rows] & (wanted[rows] >= after.level[:, None]) & accepted[:, None]
             row, time = passed.nonzero().unbind(1)
-            at = rows[row], time
-            drop = slope.level - after.level
-            share = space.per_point(
-                _share_of_step(
-                    (slope.level[row] - wanted[at]) / drop[row],
-                    (length * slope.steepness / drop)[row],
-                )
+            at, drop = (rows[row], time), (slope.level - after.level)[row]
+            share = _share_of_step(
+                (slope.level[row] - wanted[at]) / drop, (length * slope.steepness)[row] / drop
             )
-            origin[at], move[at] = x[row], share * (euler[row] + share * bend[row])
-            pending[at] = False
+            origin[at], pending[at] = x[row], False
+            move[at] = space.per_point(share) * (straight[row] + space.per_point(share) * bend[row])
 
-            lower = accepted & (after.level < lowest * (1 - self.tolerance / 100))
-            idle, lowest = (idle + 1) * ~lower, torch.where(lower, after.level, lowest)
+            gained = accepted & (after.level < lowest)
+            gained &= space.norm(x, straight + bend) > self.tolerance * way / 2
+            idle, lowest = (idle + 1) * ~gained, torch.where(gained, after.level, lowest)
             length = length * (0.8 * error.rsqrt()).clamp(0.2, 4)
             x = torch.where(space.per_point(accepted), end, x)
             slope = _Slope(
@@ -182,6 +184,18 @@ class PremetricPath(Path):
             )
         return origin.flatten(0, 1), move.flatten(0, 1), level.flatten(), valid.flatten()
 
+    def _heun(
+        self, x: Tensor, x1: Tensor, heading: Tensor, length: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The step s ↦ s·straight + s²·bend from x, and a bound on its error."""
+        space = self.manifold
+        straight = space.per_point(length) * heading
+        trial = space.retract(x, straight)
+        turned = space.pull_back(x, straight, trial, self._survey(trial, x1).downhill)
+        bend = space.per_point(length / 2) * (turned - heading)
+        rounding = self._unresolved(x, bend, 4 * torch.finfo(x.dtype).eps)
+        return straight, bend, 2 * space.norm(x, bend).masked_fill(rounding, 0)
+
     def _land(self, x: Tensor, x1: Tensor, level: Tensor, valid: Tensor) -> tuple[Tensor, _Slope]:
         """Move the valid x along ∇d onto `level` by Newton's method, halving steps that fail."""
         space, eps = self.manifold, torch.finfo(x.dtype).eps
@@ -190,7 +204,7 @@ class PremetricPath(Path):
         damping = torch.ones_like(level)
         for _ in range(_LANDING_STEPS):
             excess = slope.level[rows] - level[rows]
-            step = self._descent(_Slope(*(part[rows] for part in slope)), damping[rows] * excess)
+            step = self._descent(slope.rows(rows), damping[rows] * excess)
             off = (excess.abs() > eps**0.65 * level[rows]) & ~self._unresolved(x[rows], step, eps)
             rows, excess, step = rows[off], excess[off], step[off]
             if not len(rows):
@@ -202,6 +216,12 @@ class PremetricPath(Path):
             for whole, part in zip((x, *slope), (moved, *after), strict=True):
                 whole[rows[better]] = part[better]
         return x, slope
+
+    def _any_direction(self, x: Tensor, index: int) -> Tensor:
+        """Unit tangents that vary with `index`, and use no random state."""
+        generator = torch.Generator().manual_seed(index)
+        draw = torch.randn(self.manifold.dim, generator=generator).to(x)
+        return self.manifold.from_coordinates(x, draw / draw.norm())
 
     def _survey(self, x: Tensor, x1: Tensor) -> _Slope:
         """The detached slope at x. Plain autograd costs less than `torch.func`."""

@@ -186,7 +186,9 @@ def _orient(points: np.ndarray, faces: np.ndarray) -> np.ndarray:
         )
     # Node f is the front of face f and node count + f its back.
     there = there + count * (start[edge] == start[twin[edge]])
-    side = _components(2 * count, np.r_[here, here + count], np.r_[there, there - count] % (2 * count))
+    side = _components(
+        2 * count, np.r_[here, here + count], np.r_[there, there - count] % (2 * count)
+    )
     if side[0] == side[count]:
         raise ValueError("The mesh is non-orientable, like a Möbius strip. Cut it open.")
     flipped = side[:count] != np.bincount(side[:count]).argmax()

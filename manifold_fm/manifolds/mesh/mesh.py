@@ -17,9 +17,6 @@ from .host import on_host
 from .location import Locator
 from .surface import Surface
 
-CHORD = 0.3
-REACH = 4.0
-
 
 class Mesh(Manifold):
     """A connected surface of flat faces, closed or with a boundary. Points are (..., 3).
@@ -46,11 +43,16 @@ class Mesh(Manifold):
         if not isinstance(eigenpairs, int | np.integer) or eigenpairs < 3:
             raise ValueError(f"eigenpairs must be an integer of 3 or more, but it is {eigenpairs}.")
         if diffusion_time is not None and not 0 < diffusion_time < math.inf:
-            raise ValueError(f"diffusion_time must be positive or None, but it is {diffusion_time}.")
+            raise ValueError(
+                f"diffusion_time must be positive or None, but it is {diffusion_time}."
+            )
         self.eigenpairs = int(eigenpairs)
         self.diffusion_time = None if diffusion_time is None else float(diffusion_time)
         vertices, faces = clean(vertices, faces)
-        self.vertices, self.faces = torch.from_numpy(vertices.copy()), torch.from_numpy(faces.copy())
+        self.vertices, self.faces = (
+            torch.from_numpy(vertices.copy()),
+            torch.from_numpy(faces.copy()),
+        )
         # A file stores the cleaned mesh, not the caller's arrays, which may change later.
         options = {"eigenpairs": self.eigenpairs, "diffusion_time": self.diffusion_time}
         self._built_from = ((self.vertices, self.faces), options)
@@ -133,7 +135,7 @@ class Mesh(Manifold):
         return (u * v).sum(-1)
 
     def premetric(self, x: Tensor, y: Tensor) -> Tensor:
-        """The spectral distance, of shape (...), scaled to about a length for close points."""
+        """The spectral distance, of shape (...), in the mesh's unit of length."""
         spectral = (self._embed(x) - self._embed(y)).square().sum(-1)
         return self._with_tail(spectral, (x - y).square().sum(-1))
 
@@ -236,16 +238,23 @@ class Mesh(Manifold):
         def rows(points: np.ndarray) -> list[np.ndarray]:
             face = self._locator.locate(points)
             parts = surface.weights(face, points), surface.gradients.take(face, 0)
-            return [*(part.astype(points.dtype) for part in parts), table.take(surface.faces[face], 0)]
+            return [
+                *(part.astype(points.dtype) for part in parts),
+                table.take(surface.faces[face], 0),
+            ]
 
         weights, gradients, at_corners = on_host(rows, x)
         weights = weights + _times(gradients, x - x.detach())
         return (weights[..., None, :] @ at_corners)[..., 0, :]
 
     def _with_tail(self, spectral: Tensor, chord: Tensor) -> Tensor:
-        """The premetric from two squared distances."""
-        near = spectral + CHORD * chord
-        return safe_sqrt(spectral + near / (1 + near * (self._spectrum[0][-1] / REACH)))
+        """The premetric from two squared distances.
+
+        The chord stands in for the eigenfunctions left out, so that d vanishes only at x = y. It
+        saturates beyond their wavelength along the surface, so it cannot pull through a wall.
+        """
+        near = spectral + chord
+        return safe_sqrt(spectral + near / (1 + near * (self._spectrum[0][-1] / 4)))
 
 
 def _times(matrix: Tensor, vector: Tensor) -> Tensor:
