@@ -187,7 +187,7 @@ def test_conditional_laws_match_monte_carlo(name):
         (flow.x1_given_xt(xt, t), x1, xt),
         (flow.x0_given_xt(xt, t), x0, xt),
     ):
-        # For jointly normal variables, the residual of the right mean is unrelated to the condition.
+        # For normal variables, the residual of the right mean is unrelated to the condition.
         residual = drawn - law.mean
         scale = max(float(law.covariance.max().sqrt()), 1e-12)
         close(residual.mean(0), torch.zeros(DIM), 0.015 * scale)

@@ -79,6 +79,18 @@ def test_conversions_agree_with_the_exact_predictions(path):
         assert_close(converted, exact[target], rtol=1e-9, atol=1e-9)
 
 
+@each_path
+def test_the_exact_field_minimises_the_loss_of_the_path(path):
+    (flow, mean, data), n = low_rank_data(path), 20_000
+    x1 = mean + normal(n, 2) * data.variances.sqrt() @ data.basis.T
+    x0, t = path.base.sample(n, dtype=torch.float64), torch.rand(n, dtype=torch.float64)
+    gain = torch.ones((), dtype=torch.float64, requires_grad=True)
+    loss = mfm.cfm_loss(lambda x, t: gain * flow.velocity(x, t), path, x0, x1, t)
+    (slope,) = torch.autograd.grad(loss, gain, create_graph=True)
+    (curvature,) = torch.autograd.grad(slope, gain)
+    assert abs(slope / curvature) < 0.02
+
+
 def test_conversions_at_the_ends():
     path, x, value = GaussianPath.optimal_transport(4), normal(3, 4), normal(3, 4)
     assert_close(path.convert(value, x, 0, "velocity", "data"), x + value)

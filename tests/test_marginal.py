@@ -128,6 +128,13 @@ def test_theorem_2_equal_gradients(space):
     assert conditional_loss > marginal_loss + 0.1
 
 
+@each_space
+def test_flow_with_the_marginal_field_has_the_marginal_density(space):
+    exact = three_points(space, schedule=mfm.schedules.Exponential(0.4))
+    flow, x = mfm.Flow(space, exact.velocity, base=exact.base), exact.sample(4, 1.0)
+    assert_close(flow.log_prob(x), exact.log_prob(x, 1.0), rtol=0, atol=5e-3)
+
+
 def test_the_sphere_is_cut_where_no_path_reaches():
     sphere = mfm.Sphere(2)
     flow = MarginalFlow(sphere, origin(sphere)[None], mfm.Uniform(sphere))

@@ -55,7 +55,7 @@ def test_plain_trainer_recovers_the_exact_field():
     plane = exact.manifold
     flow = mfm.Flow(plane, Network(), base=mfm.WrappedNormal(plane, torch.zeros(2), 1.0))
     trainer = mfm.Trainer(flow, batch_size=1024, learning_rate=1e-2)
-    trainer.fit(exact.sample(200_000), steps=4000, seed=0, progress=False)
+    trainer.fit(exact.sample(400_000), steps=8000, seed=0, progress=False)
     t = torch.rand(20_000)
     x = exact.sample(1, t)[0]
     target = exact.velocity(x, t)

@@ -51,7 +51,7 @@ def as_covariance(value: Tensor | LowRank, dim: int, name: str) -> Covariance:
     elif isinstance(value, LowRank) or wide.shape not in ((), (dim,), (dim, dim)):
         raise ValueError(
             f"{name} has shape {tuple(wide.shape)}, but the flow has {dim} dimensions. Pass one "
-            f"variance, {dim} variances, a ({dim}, {dim}) matrix or LowRank with a ({dim}, r) basis."
+            f"variance, {dim} variances, a ({dim}, {dim}) matrix or a LowRank of {dim} rows."
         )
     elif wide.ndim == 2:
         root, directions = _factorise(wide, eps, name)
@@ -74,7 +74,7 @@ def _check_variances(variances: Tensor, name: str) -> None:
     refuse_rows(
         variances < 0,
         name,
-        "is negative, so the covariance is not positive semi-definite. Variances must be 0 or more.",
+        "is negative, so the covariance is not positive semi-definite. Pass 0 or more.",
     )
 
 
@@ -109,6 +109,6 @@ def _factorise(matrix: Tensor, eps: float, name: str) -> tuple[Tensor, Tensor]:
             root = (scale[:, None] * axes[:, kept] * values[kept].sqrt()).flip(1)
             return root, torch.linalg.qr(root).Q * values[kept].flip(0) / values[-1]
     raise ValueError(
-        f"{name} is not positive semi-definite: it has the eigenvalue {values[0] * largest**2:.3g}. "
+        f"{name} is not positive semi-definite: one eigenvalue is {values[0] * largest**2:.3g}. "
         "If that is rounding, pass LowRank(eigenvectors, eigenvalues) without such eigenvalues."
     )

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._inputs import as_floats, as_weights
+from .._inputs import as_weights
 from ..manifolds.base import Manifold
 from ..paths.geodesic import GeodesicPath
 from .times import as_times
@@ -20,7 +20,7 @@ class MarginalFlow:
 
         p_t(x) = Σ_i q_i · p_t(x | y_i)        u_t(x) = Σ_i w_i(x) · u_t(x | y_i)
 
-    where w_i = q_i · p_t(x | y_i) / p_t(x) is the posterior. With v = log_y x and J = |det d exp_y|,
+    where w_i = q_i · p_t(x | y_i) / p_t(x) is the posterior. For v = log_y x, J = |det d exp_y|,
 
         p_t(x | y) = p_0(exp_y(v/κ)) · κ^−dim · J(v/κ) / J(v),
 
@@ -69,10 +69,9 @@ class MarginalFlow:
         self, function: Callable[[Tensor, Tensor], Tensor], values: Any, t: Any
     ) -> Tensor:
         """`function` of (n, 1, *point_shape) points and (n, 1) times, over any batch."""
-        manifold, x = self.manifold, as_floats(values, "x")
-        manifold.as_points(torch.func.debug_unwrap(x).detach(), "x")
+        manifold, x = self.manifold, self.manifold.as_points(values, "x")
         t = as_times(t, manifold.batch_shape(x)).to(x.device)
-        if torch.func.debug_unwrap(self.path.schedule(t) <= 0).any():
+        if (self.path.schedule(t) <= 0).any():
             raise ValueError(
                 "Where κ(t) = 0 the law is the data themselves, with no density or field. "
                 "Keep t below 1, or pass schedule=schedules.Exponential(kappa_min)."

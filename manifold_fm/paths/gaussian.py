@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
+from numbers import Integral
 from typing import Literal, Self, get_args
 
 import torch
@@ -26,7 +27,7 @@ class GaussianPath(Path):
     def __init__(
         self, dim: int, coefficients: Callable[[Tensor], Coefficients], noise_scale: float = 1.0
     ):
-        if not isinstance(dim, int) or dim < 1:
+        if not isinstance(dim, Integral) or dim < 1:
             raise ValueError(f"A Gaussian path lives in R^d. Pass the integer d, not {dim!r}.")
         if not 0 < noise_scale < math.inf:
             raise ValueError(f"noise_scale must be positive, but it is {noise_scale}.")

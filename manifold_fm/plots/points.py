@@ -1,0 +1,95 @@
+"""Pictures of points and of their trajectories."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._inputs import import_extra
+from ..manifolds.base import Manifold
+from .canvas import Canvas, mark_degrees
+from .views import view_of
+
+
+def samples(manifold: Manifold, points: Any, ax: Any = None, **scatter_kwargs: Any) -> Any:
+    """Scatter (..., *point_shape) points, and return the axes.
+
+    A space with more than two coordinates gets a panel for each pair, and the figure is returned.
+    Pass a result back as `ax` to draw over it. Other keywords go to matplotlib's `scatter`.
+    """
+    points = manifold.as_points(points, "points")
+    canvas = Canvas(view_of(manifold), ax)
+    scatter(canvas, _on_page(canvas, points), **scatter_kwargs)
+    return canvas.result
+
+
+def trajectories(manifold: Manifold, trajectory: Any, ax: Any = None) -> Any:
+    """Draw (times, n, *point_shape) paths, each ending in a dot. Returns what `samples` does.
+
+    A line breaks where it crosses a seam of the picture. One coordinate is drawn against time.
+    """
+    points = manifold.as_points(trajectory, "trajectory")
+    if len(manifold.batch_shape(points)) == 0 or len(points) < 2:
+        raise ValueError(
+            f"trajectory has shape {tuple(points.shape)}. Pass two times or more on the first "
+            "axis, as integrate(..., trajectory=True) returns them."
+        )
+    canvas = Canvas(view_of(manifold), ax)
+    canvas.draw_surface()
+    page = canvas.view.project(points.detach().cpu().double())
+    page = page.unsqueeze(1).flatten(1, -2)
+    half_turns = page.new_tensor([each.half_turn or math.inf for each in canvas.view.coordinates])
+    breaks = page.diff(dim=0).abs() > half_turns
+    times = torch.linspace(0, 1, len(page))[:, None, None].expand(*page.shape[:2], 1)
+    for axes, shown in canvas.panels:
+        path = page[..., shown]
+        if len(shown) == 1:
+            path = torch.cat([path, times], -1)
+            axes.set_ylabel("time")
+        (line,) = axes.plot(*_polyline(path, breaks[..., shown].any(-1)), linewidth=0.9, alpha=0.7)
+        axes.scatter(*path[-1].numpy().T, s=8, color=line.get_color(), linewidths=0, zorder=3)
+    return canvas.result
+
+
+def scatter(canvas: Canvas, page: Tensor, **options: Any) -> Any:
+    """Scatter (n, k) coordinates in every panel, and return the last panel's artist."""
+    view, columns = canvas.view, page.numpy().T
+    canvas.draw_surface()
+    options = import_extra("matplotlib.cbook", "plot").normalize_kwargs(
+        options, import_extra("matplotlib.collections", "plot").PathCollection
+    )
+    size = min(16, max(1, 8000 / max(1, len(page)) / len(canvas.panels) ** 0.5))
+    style: dict[str, Any] = {"s": size} | ({} if "marker" in options else {"linewidth": 0})
+    label, half_turn = view.coordinates[-1]
+    uses_hue = view.has_hue and not options.keys() & {"c", "color", "facecolor"}
+    if uses_hue and half_turn:
+        style |= {"c": columns[-1], "cmap": "hsv", "vmin": -half_turn, "vmax": half_turn}
+    for ax, shown in canvas.panels:
+        if len(shown) > 1:
+            artist = ax.scatter(*columns[shown], **style | options)
+            continue
+        artist = ax.scatter(columns[0], 0 * columns[0], **{"marker": "|"} | options)
+        if len(page):
+            colour = artist.get_facecolor()[0]
+            ax.hist(
+                columns[0],
+                min(80, 2 + math.isqrt(len(page))),
+                density=True,
+                color=colour,
+                alpha=0.4,
+            )
+    if uses_hue and half_turn:
+        mark_degrees(canvas.colour_bar(artist, label).ax.yaxis, half_turn)
+    return artist
+
+
+def _on_page(canvas: Canvas, points: Tensor) -> Tensor:
+    return canvas.view.project(points.detach().cpu().double())[None].flatten(0, -2)
+
+
+def _polyline(path: Tensor, breaks: Tensor) -> Any:
+    """(times, n, k) paths as k rows of one line, which NaN interrupts at breaks and at ends."""
+    gap_follows = torch.cat([breaks, torch.ones_like(breaks[:1])]).mT
+    vertices = torch.stack([path, torch.full_like(path, math.nan)], -2).transpose(0, 1)
+    return vertices[torch.stack([torch.ones_like(gap_follows), gap_follows], -1)].numpy().T
