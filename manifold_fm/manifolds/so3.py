@@ -70,8 +70,7 @@ class SO3(RotationFormats, Manifold):
         return 4 * torch.asin(torch.minimum(*chords) / 2)
 
     def geodesic(self, x: Tensor, y: Tensor, s: Tensor, rate: Tensor) -> tuple[Tensor, Tensor]:
-        x, y, _, _ = torch.broadcast_tensors(x, y, s[..., None, None], rate[..., None, None])
-        x, y = _batch_last(x, y)
+        x, y = _batch_last(x[(None,) * (max(s.ndim, rate.ndim) + 2 - x.ndim)], y)
         axis, angle = _axis_angle(x, y)
         once, twice = _turns(x, axis)
         turned, speed = s * angle, rate * angle
@@ -143,11 +142,11 @@ class SO3(RotationFormats, Manifold):
 
 def _batch_last(*matrices: Tensor) -> list[Tensor]:
     broadcast = torch.broadcast_tensors(*matrices)
-    return [matrix.movedim((-2, -1), (0, 1)).contiguous() for matrix in broadcast]
+    return [matrix.permute(-2, -1, *range(matrix.ndim - 2)).contiguous() for matrix in broadcast]
 
 
 def _batch_first(matrix: Tensor) -> Tensor:
-    return matrix.movedim((0, 1), (-2, -1)).contiguous()
+    return matrix.permute(*range(2, matrix.ndim), 0, 1).contiguous()
 
 
 def _times(a: Tensor, b: Tensor) -> Tensor:
@@ -182,8 +181,8 @@ def _hat(vector: Tensor) -> Tensor:
 
 def _vee(matrix: Tensor) -> Tensor:
     """The vector whose `_hat` is M − Mᵀ."""
-    entries = (matrix - matrix.transpose(0, 1)).flatten(0, 1)
-    return torch.stack([entries[7], entries[2], entries[3]])
+    _, xy, xz, yx, _, yz, zx, zy, _ = matrix.flatten(0, 1).unbind()
+    return torch.stack([zy - yz, xz - zx, yx - xy])
 
 
 def _spin(x: Tensor, v: Tensor) -> Tensor:

@@ -48,7 +48,7 @@ class SPD(Manifold):
         x = symmetric_part(x)
         values, vectors = eigh(x.double())
         largest = values.abs().amax(-1, keepdim=True)
-        floor = torch.where(largest > 0, largest, 1) * math.sqrt(torch.finfo(x.dtype).eps)
+        floor = torch.where(largest > 0, largest * math.sqrt(torch.finfo(x.dtype).eps), 1)
         repair = assemble((floor - values).clamp_min(0), vectors)
         return torch.where(self.per_point(_is_definite(x)), x, _like(x + repair, x, x))
 
