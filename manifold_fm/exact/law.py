@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._inputs import as_floats, refuse_non_finite
-from ..distributions import check_count
+from ..distributions import Distribution
 from ..manifolds.base import safe_sqrt
 from ..manifolds.euclidean import Euclidean
 from .modes import Modes
@@ -24,11 +24,14 @@ def as_vectors(values: Any, dim: int, name: str) -> Tensor:
     return x
 
 
-class Gaussian:
+class Gaussian(Distribution):
     """A batch of normal laws on R^d, as `GaussianFlow` returns them. One serves as a flow's base.
 
-    `mean` has shape (..., d). A singular law can be sampled, but has no density or score.
+    `mean` has shape (..., d), and n samples (n, ..., d). A singular law can be sampled, but has no
+    density or score.
     """
+
+    storable = False
 
     def __init__(self, modes: Modes, mean: Tensor, variances: Tensor, dtype: torch.dtype):
         self.manifold, self.mean = Euclidean(modes.dim), mean.to(dtype)
@@ -50,23 +53,6 @@ class Gaussian:
         )
         return (root.mT @ root).to(self.dtype)
 
-    def sample(
-        self,
-        n: int,
-        *,
-        generator: torch.Generator | None = None,
-        dtype: torch.dtype | None = None,
-        device: torch.device | str | None = None,
-    ) -> Tensor:
-        """n draws, of shape (n, ..., d), by default with the dtype and device of `mean`."""
-        check_count(n)
-        mean = self._mean.to(generator.device if generator else device)
-        noise = torch.randn(
-            n, *mean.shape, generator=generator, dtype=mean.dtype, device=mean.device
-        )
-        draws = mean + self._colour(noise, self._variances)
-        return draws.to(device or self.device, dtype or self.dtype)
-
     def log_prob(self, x: Any) -> Tensor:
         """log N(x; μ, Σ), of shape (...)."""
         x, coordinates, variances = self._standardise(x)
@@ -78,6 +64,15 @@ class Gaussian:
         """∇ log N(x; μ, Σ) = −Σ⁻¹(x − μ), of shape (..., d)."""
         x, coordinates, variances = self._standardise(x)
         return self._modes.decode_gradient(-coordinates / variances).to(x.dtype)
+
+    _log_prob = log_prob
+
+    def _draw(
+        self, n: int, generator: torch.Generator | None, dtype: torch.dtype, device: Any
+    ) -> Tensor:
+        mean = self._mean.to(device)
+        noise = torch.randn(n, *mean.shape, generator=generator, dtype=mean.dtype, device=device)
+        return (mean + self._colour(noise, self._variances)).to(dtype)
 
     def _colour(self, noise: Tensor, variances: Tensor) -> Tensor:
         white = torch.cat(self._modes.split(noise), -1)

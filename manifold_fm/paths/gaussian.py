@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from numbers import Integral
 from typing import Literal, Self, get_args
 
 import torch
@@ -27,7 +26,7 @@ class GaussianPath(Path):
     def __init__(
         self, dim: int, coefficients: Callable[[Tensor], Coefficients], noise_scale: float = 1.0
     ):
-        if not isinstance(dim, Integral) or dim < 1:
+        if not hasattr(dim, "__index__") or dim < 1:
             raise ValueError(f"A Gaussian path lives in R^d. Pass the integer d, not {dim!r}.")
         if not 0 < noise_scale < math.inf:
             raise ValueError(f"noise_scale must be positive, but it is {noise_scale}.")

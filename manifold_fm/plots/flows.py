@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from numbers import Integral
 from typing import Any
 
 import torch
@@ -24,7 +23,7 @@ def density(flow: Flow, ax: Any = None, *, condition: Any = None, resolution: in
     gets resolution²/4 samples, coloured by their log density. `condition` is one label or one row
     of features. Returns what `samples` does.
     """
-    if not isinstance(resolution, Integral) or resolution < 2:
+    if not hasattr(resolution, "__index__") or resolution < 2:
         raise ValueError(f"resolution must be an integer of 2 or more, but it is {resolution!r}.")
     view = view_of(flow.manifold)
     solve = {"condition": condition, **_TOLERANCE}
