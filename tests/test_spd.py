@@ -4,6 +4,7 @@ import mpmath
 import numpy as np
 import pytest
 import torch
+from geomstats.geometry import spd_matrices
 from scipy.linalg import eigvalsh, expm, logm, sqrtm
 from scipy.spatial.transform import Rotation
 from torch.autograd import gradcheck, gradgradcheck
@@ -92,6 +93,15 @@ def test_every_mode_gives_the_hessian_of_the_matrix_exponential(spd):
         assert_close(outer(inner(lambda v: spd.exp(EYE, v)))(REPEATED), want)
 
 
+def test_every_mode_agrees_on_the_hessian_of_the_metric(spd):
+    def length(x):
+        return spd.metric(x, TURN, TURN)
+
+    want = jacrev(jacrev(length))(REPEATED)
+    for outer, inner in [(jacfwd, jacrev), (jacrev, jacfwd), (jacfwd, jacfwd)]:
+        assert_close(outer(inner(length))(REPEATED), want)
+
+
 def test_log_det_exp_has_a_right_gradient_at_repeated_eigenvalues():
     for v in (0 * EYE, REPEATED):
         assert gradcheck(
@@ -169,3 +179,16 @@ def test_likelihood_of_a_scaling_flow_and_its_gradient(spd):
     assert_close(got, want, rtol=0, atol=1e-4)
     gradients = [torch.autograd.grad(value.sum(), x)[0] for value in (got, want)]
     assert_close(*gradients, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("metric", ["affine", "log-euclidean"])
+def test_primitives_agree_with_geomstats(metric):
+    space = spd_matrices.SPDMatrices(3, equip=False)
+    space.equip_with_metric(
+        spd_matrices.SPDAffineMetric if metric == "affine" else spd_matrices.SPDLogEuclideanMetric
+    )
+    spd, x, y, v = SPD(3, metric), covariances(5), covariances(5), covariances(5) / 10
+    a, b, w = x.numpy(), y.numpy(), v.numpy()
+    assert_close(spd.log(x, y), torch.tensor(space.metric.log(b, a)))
+    assert_close(spd.exp(x, v), torch.tensor(space.metric.exp(w, a)))
+    assert_close(spd.metric(x, v, y), torch.tensor(space.metric.inner_product(w, b, a)))

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ._forward_mode import differentiable_rule
+
 
 def symmetric_part(a: Tensor) -> Tensor:
     """(A + Aᵀ) / 2."""
@@ -156,7 +158,12 @@ class _Differential(_SpectralFunction):
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor) -> Tensor:
+        inverse = ctx.inverse
+
+        def rule(pushed: Tensor, ds: Tensor, dv: Tensor, *parts: Tensor) -> Tensor:
+            spectrum = Spectrum(*parts)
+            bent = spectrum.bend(pushed, ds)
+            return spectrum.pull(dv - bent) if inverse else spectrum.push(dv) + bent
+
         *parts, pushed = ctx.saved_tensors
-        spectrum, along_v = Spectrum(*parts), tangents[3]
-        bent = spectrum.bend(pushed, tangents[0])
-        return spectrum.pull(along_v - bent) if ctx.inverse else spectrum.push(along_v) + bent
+        return differentiable_rule(rule, pushed, tangents[0], tangents[3], *parts)

@@ -184,11 +184,10 @@ class FactorChart(Chart):
     ):
         super().__init__()
         self.manifold, self.whitening = manifold, whitening
-        self.charts = nn.ModuleList(
-            chart or _Unchanged(factor)
-            for factor, chart in zip(manifold.factors, charts, strict=True)
-        )
-        self._charted = manifold._with_factors([chart.space for chart in self.charts])
+        pairs = zip(manifold.factors, charts, strict=True)
+        filled = [chart or _Unchanged(factor) for factor, chart in pairs]
+        self.charts = nn.ModuleList(filled)
+        self._charted = manifold._with_factors([chart.space for chart in filled])
         self.space = self._charted if whitening is None else Euclidean(manifold.dim)
 
     @classmethod

@@ -10,13 +10,15 @@ import math
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .base import Manifold
+from ._forward_mode import differentiable_rule
+from .base import ROUNDING, Manifold
 
 _STEP = 2e-5
 
@@ -67,7 +69,13 @@ class GeomstatsManifold(Manifold):
         return self._call(self.space.metric.inner_product, u, v, x, shape=())
 
     def project(self, x: Tensor) -> Tensor:
-        return self._call(self.space.projection, x)
+        moved = self._call(self.space.projection, x)
+        # Some projections, like the hyperboloid's, throw a point that is barely off far away.
+        gap = self.flatten(moved - x).abs().amax(-1)
+        thrown = gap > 10 * ROUNDING * self.flatten(x).abs().amax(-1).clamp_min(1)
+        suspects = x.detach().where(self.per_point(thrown), math.nan)
+        belongs = self._call(self._nearly_belongs, suspects, shape=())
+        return torch.where(self.per_point(belongs == 1), x, moved)
 
     def to_tangent(self, x: Tensor, v: Tensor) -> Tensor:
         return self._call(self.space.to_tangent, v, x)
@@ -78,27 +86,25 @@ class GeomstatsManifold(Manifold):
         velocity = self.derivative(lambda w: self.exp(x, step + w), x.double(), v)
         return self.exp(x, step).to(x.dtype), (self.per_point(rate) * velocity).to(x.dtype)
 
-    def retract(self, x: Tensor, v: Tensor) -> Tensor:
-        return self.project(x + v)
-
     def pull_back(self, x: Tensor, v: Tensor, y: Tensor, u: Tensor) -> Tensor:
-        basis, images = self._differential(self.retract, x, v)
+        basis, images = self._differential(x, v)
         images = self.flatten(images).movedim(0, -2)
         target = images @ self.flatten(u.double())[..., None]
         weights = torch.linalg.solve_ex(images @ images.mT, target).result
         return self._mix(weights.mT, basis)[0].to(u.dtype)
 
     def log_det_exp(self, x: Tensor, v: Tensor) -> Tensor:
-        gram = self._gram(self.exp(x, v.double()), self._differential(self.exp, x, v)[1])
+        gram = self._gram(self.exp(x, v.double()), self._differential(x, v)[1])
         return (torch.linalg.slogdet(gram).logabsdet / 2).to(v.dtype)
 
-    def _differential(
-        self, move: Callable[[Tensor, Tensor], Tensor], x: Tensor, v: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """`tangent_basis(x)` and its image under the derivative of move(x, ·) at v, in float64."""
+    def _nearly_belongs(self, points: Any) -> Any:
+        return self.space.belongs(points, atol=ROUNDING)
+
+    def _differential(self, x: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        """`tangent_basis(x)` and its image under d exp_x at v, in float64."""
         x, v = x.double()[(None,) * (v.ndim - x.ndim)], v.double()
         basis = self.tangent_basis(self.project(x))
-        return basis, self.derivative(lambda w: move(x, v + w), x, basis)
+        return basis, self.derivative(lambda w: self.exp(x, v + w), x, basis)
 
     def _call(
         self, function: Callable[..., Any], *tensors: Tensor, shape: tuple[int, ...] | None = None
@@ -159,7 +165,7 @@ class _BlackBox(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor) -> Tensor:
-        return _slope(ctx.function, ctx.saved_tensors[0], tangents[1])
+        return differentiable_rule(partial(_slope, ctx.function), *ctx.saved_tensors, tangents[1])
 
     @staticmethod
     def vmap(info: Any, in_dims: Any, *args: Any) -> tuple[Tensor, int]:

@@ -19,6 +19,9 @@ class Power(Composite):
     The copies are one more batch axis to `manifold`, so each operation is one batched call.
     """
 
+    manifold: Manifold
+    n: int
+
     def __init__(self, manifold: Manifold, n: int):
         if not isinstance(n, Integral) or n < 1:
             raise ValueError(f"n is {n!r}. Pass the number of copies, a whole number from 1 up.")

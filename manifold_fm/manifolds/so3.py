@@ -131,10 +131,10 @@ class SO3(RotationFormats, Manifold):
                 )
             return "Its columns are not orthonormal. `project` gives the nearest rotation."
         return {
-            (3,): "Convert with `from_rotation_vector` or `from_euler`.",
-            (4,): "Convert quaternions with `from_quaternion`, and cut 4×4 poses to [..., :3, :3].",
-            (9,): "Reshape flattened matrices to (..., 3, 3).",
-        }.get(tuple(x.shape[-1:]), "Pass rotation matrices or a SciPy Rotation.")
+            3: "Convert with `from_rotation_vector` or `from_euler`.",
+            4: "Convert quaternions with `from_quaternion`, and cut 4×4 poses to [..., :3, :3].",
+            9: "Reshape flattened matrices to (..., 3, 3).",
+        }.get(x.shape[-1] if x.ndim else 0, "Pass rotation matrices or a SciPy Rotation.")
 
     def as_points(self, values: Any, name: str = "data") -> Tensor:
         return super().as_points(values.as_matrix() if is_scipy_rotation(values) else values, name)

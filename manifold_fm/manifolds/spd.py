@@ -18,6 +18,7 @@ class SPD(Manifold):
     points, so the work is done in float64 and rounded to the input's dtype.
     """
 
+    n: int
     has_global_log = True
 
     def __init__(self, n: int, metric: str = "affine"):
@@ -27,7 +28,7 @@ class SPD(Manifold):
             raise ValueError(f'metric is {metric!r}. Pass "affine" or "log-euclidean".')
         self.n, self.metric_name = int(n), metric
         self.dim, self.point_shape = self.n * (self.n + 1) // 2, (self.n, self.n)
-        self._frame = _FRAMES[metric]
+        self._frame: type[_AffineFrame] | type[_LogFrame] = _FRAMES[metric]
 
     def exp(self, x: Tensor, v: Tensor) -> Tensor:
         frame = self._frame(x)
