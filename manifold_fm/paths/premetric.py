@@ -14,7 +14,7 @@ from .base import Path, PathSample
 _MAX_STEPS = 4000
 _PATIENCE, _KICKS = 4, 6
 """After this many attempts that gain nothing, a path is kicked. After so many kicks it stalls."""
-_LANDING_STEPS = 12
+_LANDING_STEPS, _LANDING_ERROR = 12, 1e-3
 
 
 class _Slope(NamedTuple):
@@ -97,7 +97,10 @@ class PremetricPath(Path):
         first = slope.level.repeat_interleave(times)
         origin, move, level, valid = self._descend(x0, x1, slope, kappa * slope.level[:, None])
         x1 = x1.repeat_interleave(times, 0)
-        x, slope = self._land(space.retract(origin, move), x1, level, valid)
+        x, slope = self._land(space.exp(origin, move), x1, level, valid)
+        excess = (slope.level - level).abs()
+        blurred = self._unresolved(x, self._descent(slope, excess), 64 * torch.finfo(x.dtype).eps)
+        valid &= (excess <= _LANDING_ERROR * level) | (blurred & (slope.steepness > 0))
         velocity = self._descent(slope, -first * valid)
 
         # So close to x1 that rounding hides the gradient, the rest of the way is straight.
@@ -160,7 +163,7 @@ class PremetricPath(Path):
                 straight[stuck] = space.per_point(size) * self._any_direction(x[stuck], attempt)
                 bend[stuck], error[stuck], length[stuck] = 0, 1, size / 2
 
-            end = space.retract(x, straight + bend)
+            end = space.exp(x, straight + bend)
             after = self._survey(end, x1)
             accepted = (error <= 1) & after.level.isfinite()
             passed = pending[rows] & (wanted[rows] >= after.level[:, None]) & accepted[:, None]
@@ -190,9 +193,10 @@ class PremetricPath(Path):
         """The step s ↦ s·straight + s²·bend from x, and a bound on its error."""
         space = self.manifold
         straight = space.per_point(length) * heading
-        trial = space.retract(x, straight)
-        turned = space.pull_back(x, straight, trial, self._survey(trial, x1).downhill)
-        bend = space.per_point(length / 2) * (turned - heading)
+        trial = space.exp(x, straight)
+        # A step back along the slope there misses x by twice the bend, and along a geodesic by 0.
+        back = space.exp(trial, space.per_point(-length) * self._survey(trial, x1).downhill)
+        bend = space.offset(x, back) / -2
         rounding = self._unresolved(x, bend, 4 * torch.finfo(x.dtype).eps)
         return straight, bend, 2 * space.norm(x, bend).masked_fill(rounding, 0)
 
@@ -209,7 +213,7 @@ class PremetricPath(Path):
             rows, excess, step = rows[off], excess[off], step[off]
             if not len(rows):
                 break
-            moved = space.retract(x[rows], step)
+            moved = space.exp(x[rows], step)
             after = self._survey(moved, x1[rows])
             better = (after.level - level[rows]).abs() < excess.abs()
             damping[rows] = torch.where(better, 1, damping[rows] / 4)
@@ -220,7 +224,7 @@ class PremetricPath(Path):
     def _any_direction(self, x: Tensor, index: int) -> Tensor:
         """Unit tangents that vary with `index`, and use no random state."""
         generator = torch.Generator().manual_seed(index)
-        draw = torch.randn(self.manifold.dim, generator=generator).to(x)
+        draw = torch.randn(self.manifold.dim, generator=generator, device="cpu").to(x)
         return self.manifold.from_coordinates(x, draw / draw.norm())
 
     def _survey(self, x: Tensor, x1: Tensor) -> _Slope:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..._inputs import import_extra
 from ..base import ROUNDING, Manifold, safe_sqrt
+from ..charts import Chart
 from . import spectrum
 from .cleaning import clean, refine
 from .host import on_host
@@ -60,6 +61,8 @@ class Mesh(Manifold):
         self._surface = Surface(*refine(vertices, faces))
         self._locator = Locator(self._surface)
         self._low, self._high = vertices.min(0), vertices.max(0)
+        self._centre = torch.from_numpy((self._low + self._high) / 2)
+        self._radius = float((self._high - self._low).max() / 2)
         self._last_walk: tuple[np.ndarray, ...] = ()
         self.log_volume = math.log(self._surface.areas.sum())
 
@@ -192,8 +195,15 @@ class Mesh(Manifold):
 
     def features(self, x: Tensor) -> Tensor:
         """The coordinates, centred and scaled alike into [−1, 1]."""
-        centre = torch.as_tensor((self._low + self._high) / 2, device=x.device)
-        return ((x - centre) * (2 / (self._high - self._low).max())).to(x.dtype)
+        return ((x - self._centre.to(x.device)) / self._radius).to(x.dtype)
+
+    def chart(self, points: Tensor) -> Chart | None:
+        """The same mesh at unit size and centred, where float32 resolves it, unless it is so."""
+        if 0.5 <= self._radius <= 2 and self._centre.abs().max() <= 1:
+            return None
+        return MeshChart(
+            self, Mesh(self.features(self.vertices), self.faces, **self._built_from[1])
+        )
 
     def contains(self, x: Tensor, tolerance: float = ROUNDING) -> Tensor:
         """Whether each point is within `tolerance` times the bounding box's diagonal, (...)."""
@@ -255,6 +265,27 @@ class Mesh(Manifold):
         """
         near = spectral + chord
         return safe_sqrt(spectral + near / (1 + near * (self._spectrum[0][-1] / 4)))
+
+
+class MeshChart(Chart):
+    """`features` as a map onto `space`, the mesh's copy at unit size."""
+
+    manifold: Mesh
+    centre: Tensor
+
+    def __init__(self, manifold: Mesh, space: Mesh):
+        super().__init__()
+        self.manifold, self.space = manifold, space
+        self.register_buffer("centre", manifold._centre.clone(), persistent=False)
+
+    def encode(self, x: Tensor) -> Tensor:
+        return self.manifold.features(x)
+
+    def decode(self, z: Tensor) -> Tensor:
+        return z * self.manifold._radius + self.centre.to(z)
+
+    def log_det(self, z: Tensor) -> Tensor:
+        return torch.full_like(z[..., 0], 2 * math.log(self.manifold._radius))
 
 
 def _times(matrix: Tensor, vector: Tensor) -> Tensor:

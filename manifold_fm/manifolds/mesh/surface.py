@@ -51,11 +51,11 @@ class Surface:
         Returns the last face, the end point, and the (n, 3, 3) map that carries tangents there.
         """
         frames = self.frames.take(face, 0)
+        v = np.where(np.isinf(v), np.nan, v)
         carried = np.concatenate([v[:, None], frames], 1) @ self.gradients.take(face, 0).mT
         # Rows: the point's weights, then the changes in them along v and along the frame.
         state = np.concatenate([self.weights(face, x).clip(0)[:, None], carried], 1)
         state[:, 0] /= state[:, 0].sum(1, keepdims=True)
-        state[~np.isfinite(carried[:, 0]).all(1)] = np.nan
         end_face, end, rows = face.copy(), state, np.arange(len(face))
         for _ in range(_MAX_CROSSINGS):
             leaving = state[:, 0] + state[:, 1] < 0
