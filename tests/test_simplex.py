@@ -82,12 +82,21 @@ def test_a_replicator_flow_has_its_closed_form_likelihood():
 
 def test_no_field_crosses_a_face():
     v = simplex.constrain(WITH_ZEROS, torch.randn(4, 3))
-    assert not v[WITH_ZEROS == 0].any()
+    assert v[WITH_ZEROS == 0].abs().max() < 1e-25
     assert_close(v.sum(-1), torch.zeros(4))
     ends = mfm.integrate(
         simplex, lambda x, t: x.new_tensor([-1, 0.5, 0.5]).expand_as(x), dirichlet(5)
     )
     assert simplex.contains(ends).all() and (ends[:, 0] < 1e-6).all()
+
+
+def test_a_field_that_pushes_off_a_face_leaves_it_empty():
+    flow = mfm.Flow(simplex, lambda x, t: x.new_tensor([0.1, -0.05, -0.05]).expand_as(x))
+    assert flow.log_prob(torch.tensor([0.05, 0.45, 0.5])) < -100
+    # Away from the faces the flow is a shift, and the Fisher-Rao volume has density ∝ 1/√Πx.
+    x, start = torch.tensor([[0.3, 0.3, 0.4], [0.2, 0.35, 0.45]])
+    want = (x.log() - start.log()).sum() / 2 - simplex.log_volume
+    assert_close(flow.log_prob(x), want, rtol=0, atol=5e-3)
 
 
 class Field(nn.Module):

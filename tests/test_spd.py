@@ -102,11 +102,11 @@ def test_every_mode_agrees_on_the_hessian_of_the_metric(spd):
         assert_close(outer(inner(length))(REPEATED), want)
 
 
-def test_log_det_exp_has_a_right_gradient_at_repeated_eigenvalues():
-    for v in (0 * EYE, REPEATED):
-        assert gradcheck(
-            SPD(3).log_det_exp, (EYE.clone().requires_grad_(), v.clone().requires_grad_())
-        )
+@pytest.mark.parametrize("v", [0 * EYE, REPEATED, TURN])
+def test_log_det_exp_has_two_right_derivatives(v):
+    args = EYE.clone().requires_grad_(), v.clone().requires_grad_()
+    assert gradcheck(SPD(3).log_det_exp, args)
+    assert gradgradcheck(SPD(3).log_det_exp, args)
 
 
 @pytest.mark.parametrize(("dtype", "gap"), [(torch.float32, 1e-4), (torch.float64, 1e-11)])

@@ -6,6 +6,8 @@ first derivatives follow the Daleckii-Krein formula, and higher ones a block mat
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -31,10 +33,23 @@ def assemble(values: Tensor, vectors: Tensor) -> Tensor:
     return (vectors * values[..., None, :]) @ vectors.mT
 
 
+def of_eigenvalues(function: Callable[[Tensor], Tensor], a: Tensor) -> Tensor:
+    """A symmetric function of A's eigenvalues, (..., n) to (...), differentiable twice."""
+    values, vectors = eigh(a)
+    change = vectors.mT @ (a - a.detach()) @ vectors
+    # Second-order perturbation theory divides by gaps, so that term alone holds them apart.
+    apart = values + 1e-7 * torch.arange(a.shape[-1], dtype=a.dtype, device=a.device)
+    gaps = apart[..., :, None] - apart[..., None, :]
+    second = function(apart + (change.square() / gaps.masked_fill(gaps == 0, math.inf)).sum(-1))
+    return function(values + change.diagonal(0, -2, -1)) + (second - second.detach())
+
+
 def log_sinhc(h: Tensor) -> Tensor:
-    """log(sinh h / h), without overflow, and with a finite gradient at 0."""
-    h = h.square().clamp_min(torch.finfo(h.dtype).eps).sqrt()
-    return h + (-torch.expm1(-2 * h) / (2 * h)).log()
+    """log(sinh h / h), without overflow, and with right derivatives at 0."""
+    squared = h.square()
+    series = squared * (1 / 6 - squared * (1 / 180 - squared / 2835))
+    h = h.abs().clamp_min(0.01)
+    return torch.where(squared < 1e-3, series, h + (-torch.expm1(-2 * h) / (2 * h)).log())
 
 
 class Spectrum(NamedTuple):

@@ -40,7 +40,9 @@ class Simplex(VectorManifold):
         return root * across * (2 * angle / sine)
 
     def metric(self, x: Tensor, u: Tensor, v: Tensor) -> Tensor:
-        return dot(u / x.clamp_min(_SMALLEST_SHARE), v)[..., 0]
+        # Through the root, since the gradient of 1/x overflows float32 near a face.
+        root = _floored(x).sqrt()
+        return dot(u / root, v / root)[..., 0]
 
     def project(self, x: Tensor) -> Tensor:
         """Negative shares become 0, and the rest are divided by their sum."""
@@ -80,7 +82,7 @@ class Simplex(VectorManifold):
         So no flow reaches or leaves a face, and none loses mass there. A field that already
         vanishes at the faces, as xᵢ·fᵢ(x) does for moderate f, is left as it is.
         """
-        limit = _FASTEST_RATE * x
+        limit = _FASTEST_RATE * _floored(x)
         return self.to_tangent(x, self.to_tangent(x, v).clamp(-limit, limit))
 
     def to_coordinates(self, x: Tensor, v: Tensor) -> Tensor:
@@ -159,6 +161,11 @@ def _log_ratios(x: Tensor, floor: float) -> Tensor:
     logs = x.masked_fill(x == 0, floor).log()
     logs = logs - logs.mean(-1, keepdim=True)
     return logs[..., :-1] - logs[..., -1:] / (math.sqrt(x.shape[-1]) + 1)
+
+
+def _floored(x: Tensor) -> Tensor:
+    """x held at the smallest share with its gradient kept, so the divergence has no jump there."""
+    return x + (_SMALLEST_SHARE - x.detach()).clamp_min(0)
 
 
 def _root(x: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from numbers import Integral
 import torch
 from torch import Tensor
 
-from ._spectrum import Spectrum, assemble, eigh, log_sinhc, symmetric_part
+from ._spectrum import Spectrum, assemble, eigh, log_sinhc, of_eigenvalues, symmetric_part
 from .base import ROUNDING, Manifold, safe_sqrt
 
 
@@ -87,11 +87,7 @@ class SPD(Manifold):
         """Σ_{i<j} log(sinh h / h) for h = (λᵢ − λⱼ)/2 and the eigenvalues λ of x⁻¹v, if affine."""
         if self._frame is _LogFrame:
             return torch.zeros_like((x + v)[..., 0, 0])
-        a = self._frame(x).components(v)
-        # Rayleigh quotients are the eigenvalues again, with a gradient that needs no gaps.
-        vectors = eigh(a)[1]
-        half = (vectors * (a @ vectors)).sum(-2) / 2
-        stretch = log_sinhc(half[..., :, None] - half[..., None, :]).triu(1).sum((-2, -1))
+        stretch = of_eigenvalues(_log_stretch, self._frame(x).components(v))
         return stretch.to(torch.promote_types(x.dtype, v.dtype))
 
     def before_cut_locus(self, x: Tensor, v: Tensor) -> Tensor:
@@ -210,6 +206,10 @@ _FRAMES: dict[str, type[_AffineFrame] | type[_LogFrame]] = {
 def _like(result: Tensor, a: Tensor, b: Tensor) -> Tensor:
     """A float64 result, made exactly symmetric, in the dtype of the inputs a and b."""
     return symmetric_part(result).to(torch.promote_types(a.dtype, b.dtype))
+
+
+def _log_stretch(values: Tensor) -> Tensor:
+    return log_sinhc((values[..., :, None] - values[..., None, :]) / 2).triu(1).sum((-2, -1))
 
 
 def _correlations(x: Tensor) -> Tensor:
