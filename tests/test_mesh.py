@@ -157,7 +157,7 @@ def test_a_flow_does_not_cross_a_wall():
     x = uniform(mesh, 300)
     top = x[(x[:, 0] < 1) & (x[:, 1] > 1.5) & (x[:, 1] < 5.5)]
     pushed = mfm.integrate(mesh, lambda x, t: rows(3, 0, 0), top, rtol=1e-3, atol=1e-3)
-    assert 0.95 < pushed[:, 0].min() and pushed[:, 0].max() <= 1
+    assert pushed[:, 0].min() > 0.95 and pushed[:, 0].max() <= 1
 
 
 def test_the_spectrum_matches_the_sphere_and_the_rectangle():

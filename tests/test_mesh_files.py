@@ -40,6 +40,13 @@ def test_an_obj_with_quads_seams_groups_and_materials_loads(tmp_path):
     assert_is_the_box(Mesh.load(str(tmp_path / "box.obj")))
 
 
+def test_a_byte_order_mark_tabs_and_latin_1_do_not_shift_the_vertices(tmp_path):
+    lines = [*(f"v\t{x} {y} {z}" for x, y, z in VERTICES), "v 9 9 9", "# café"]
+    lines += [f"f {a} {b} {c}" for a, b, c in FACES + 1]
+    (tmp_path / "box.obj").write_bytes(b"\xef\xbb\xbf" + "\r\n".join(lines).encode("latin-1"))
+    assert_is_the_box(Mesh.load(tmp_path / "box.obj"))
+
+
 def with_a_sliver():
     """One face split at the middle of an edge, and the crack filled by a face of no area."""
     a, b, c = FACES[0]

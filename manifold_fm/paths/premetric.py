@@ -12,6 +12,7 @@ from ..schedules import as_schedule
 from .base import Path, PathSample
 
 _MAX_STEPS = 4000
+_CHUNK = 4096
 _PATIENCE, _KICKS = 4, 6
 """After this many attempts that gain nothing, a path is kicked. After so many kicks it stalls."""
 _LANDING_STEPS, _LANDING_ERROR = 12, 1e-3
@@ -229,6 +230,9 @@ class PremetricPath(Path):
 
     def _survey(self, x: Tensor, x1: Tensor) -> _Slope:
         """The detached slope at x. Plain autograd costs less than `torch.func`."""
+        if len(x) > _CHUNK:
+            slopes = map(self._survey, x.split(_CHUNK), x1.split(_CHUNK))
+            return _Slope(*map(torch.cat, zip(*slopes, strict=True)))
         with torch.inference_mode(False), torch.enable_grad():
             point = x.detach().clone().requires_grad_()
             level = self.premetric(point, x1.detach().clone())

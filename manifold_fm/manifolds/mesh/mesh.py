@@ -1,8 +1,10 @@
 """A triangle mesh as a manifold."""
 
+import io
 import math
 import os
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -70,15 +72,17 @@ class Mesh(Manifold):
     def load(cls, path: str | os.PathLike[str], **options: Any) -> Self:
         """Read an OBJ, PLY, STL or OFF file. `options` go to the constructor."""
         trimesh = import_extra("trimesh", "mesh")
-        with open(path, "rb") as file:
-            try:
-                kind = os.path.splitext(path)[1][1:].lower()
-                read = trimesh.load_mesh(file, kind, process=False, skip_materials=True)
-            except Exception as error:
-                raise ValueError(
-                    f"{path} could not be read as a mesh ({error!r}). "
-                    "Export it again as OBJ, PLY, STL or OFF, with the matching extension."
-                ) from error
+        kind, content = Path(path).suffix[1:].lower(), Path(path).read_bytes()
+        if kind in ("obj", "off"):
+            # trimesh skips a line that has a byte-order mark or a tab, which shifts the numbering.
+            content = content.decode("utf-8-sig", "replace").expandtabs(1).encode()
+        try:
+            read = trimesh.load_mesh(io.BytesIO(content), kind, process=False, skip_materials=True)
+        except Exception as error:
+            raise ValueError(
+                f"{path} could not be read as a mesh ({error!r}). "
+                "Export it again as triangles in OBJ, PLY, STL or OFF, with the matching extension."
+            ) from error
         if not len(read.faces):
             raise ValueError(f"{path} holds no faces. It may be a point cloud, or cut short.")
         return cls(read.vertices, read.faces, **options)
