@@ -89,7 +89,8 @@ def _same(
 
 
 def _slope(curve: Callable[[float], Tensor]) -> Tensor:
-    return (curve(_DIFFERENCE_STEP) - curve(-_DIFFERENCE_STEP)) / (2 * _DIFFERENCE_STEP)
+    h = _DIFFERENCE_STEP
+    return (8 * (curve(h) - curve(-h)) - (curve(2 * h) - curve(-2 * h))) / (12 * h)
 
 
 def _shapes(m: Manifold, x: Tensor) -> None:

@@ -2,11 +2,9 @@
 
 import torch
 
-from manifold_fm.manifolds.euclidean import Euclidean
-from manifold_fm.manifolds.hyperboloid import Hyperboloid
-from manifold_fm.manifolds.poincare import PoincareBall
-from manifold_fm.manifolds.sphere import Sphere
-from manifold_fm.manifolds.torus import Torus
+from manifold_fm import SO3, Euclidean, Hyperboloid, PoincareBall, Power, Product, Sphere, Torus
+from manifold_fm.manifolds.simplex import Simplex
+from manifold_fm.manifolds.spd import SPD
 
 CONSTANT_CURVATURE = [
     Euclidean(1),
@@ -23,6 +21,14 @@ CONSTANT_CURVATURE = [
 ]
 SPACES = [
     *CONSTANT_CURVATURE,
+    SO3(),
+    SPD(2),
+    SPD(3, metric="log-euclidean"),
+    Simplex(3),
+    Product(SO3(), Euclidean(3), weights=(2.0, 0.5)),
+    Product(Sphere(2), Hyperboloid(2), Torus(1)),
+    Power(Sphere(2), 3),
+    Power(SPD(2), 2),
 ]
 DTYPES = [torch.float32, torch.float64]
 

@@ -13,7 +13,7 @@ from ._vectors import VectorManifold, chords, smooth_sqrt
 class Hyperbolic(VectorManifold):
     """Hyperbolic space of curvature −k, in either model.
 
-    Lengths at radius r from the origin come from terms that cancel to one part in e^r, so they
+    Lengths at radius r from the origin come from terms that cancel to one part in e^r, so those
     are computed in float64 and returned in the input's dtype. Both models use the frame of the
     origin, carried outwards, so they give a tangent the same coordinates.
     """
@@ -41,8 +41,14 @@ class Hyperbolic(VectorManifold):
 
     def pairwise_distance(self, x: Tensor, y: Tensor) -> Tensor:
         (p, p_room), (q, q_room) = self._in_ball(x), self._in_ball(y)
-        half_sinh = chords(p, q) * (self._k / p_room).sqrt() * q_room.rsqrt().mT
-        return self._distance_from(half_sinh.to(x.dtype))
+        rows, columns = (self._k / p_room).sqrt(), q_room.rsqrt().mT
+        size = max(1, 2**17 // max(1, len(y)))
+        return torch.cat(
+            [
+                self._distance_from(chords(block, q) * scale * columns).to(x.dtype)
+                for block, scale in zip(p.split(size), rows.split(size), strict=True)
+            ]
+        )
 
     def log_det_exp(self, x: Tensor, v: Tensor) -> Tensor:
         """(d − 1) · log(sinh r / r), for r = √k · ‖v‖."""
@@ -73,21 +79,16 @@ class Hyperbolic(VectorManifold):
 
     def _distance_from(self, half_sinh: Tensor) -> Tensor:
         """The distance d for which sinh(√k · d / 2) = `half_sinh`."""
-        return half_sinh.asinh() * (2 * self._radius)
+        return _doubled(half_sinh)[0] * self._radius
+
+
+def _doubled(half_sinh: Tensor) -> tuple[Tensor, Tensor]:
+    """D and sinh D from sinh(D/2). The logarithm is several times as fast as torch's asinh."""
+    squared = half_sinh * half_sinh
+    sinh = (half_sinh + half_sinh) * (squared + 1).sqrt()
+    return torch.add(sinh, squared, alpha=2).log1p(), sinh
 
 
 def angle_and_sinh(half_sinh_squared: Tensor) -> tuple[Tensor, Tensor]:
     """D and sinh D from sinh²(D/2), for use in even functions of D."""
-    angle = 2 * smooth_sqrt(half_sinh_squared).asinh()
-    return angle, angle.sinh()
-
-
-def geodesic_weights(
-    half_sinh_squared: Tensor, s: Tensor, rate: Tensor
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """A, B, A' and B', where A·x + B·y is the hyperboloid's geodesic and ' is rate · d/ds."""
-    angle, sinh = angle_and_sinh(half_sinh_squared)
-    done = s.unsqueeze(-1) * angle
-    left = angle - done
-    speed = rate.unsqueeze(-1) * angle / sinh
-    return left.sinh() / sinh, done.sinh() / sinh, -speed * left.cosh(), speed * done.cosh()
+    return _doubled(smooth_sqrt(half_sinh_squared))

@@ -1,21 +1,73 @@
 """Arithmetic that the spaces whose points are vectors have in common."""
 
+from collections.abc import Callable
+from functools import reduce, wraps
 from numbers import Integral
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 
-from .base import Manifold
+from .base import Manifold, safe_sqrt
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+_BLOCK = 2**17
+
+
+def _many_short_rows(v: Tensor) -> bool:
+    """Whether adding columns beats a reduction, which the CPU runs row by row."""
+    return v.numel() > 4096 and 1 < v.shape[-1] < 5 and v.is_cpu
+
+
+def total(v: Tensor) -> Tensor:
+    """The sum over the last axis, of shape (..., 1)."""
+    # A product with ones is as fast, but autocast and TF32 would round it.
+    if _many_short_rows(v):
+        return reduce(torch.add, v.unbind(-1)).unsqueeze(-1)
+    return v.sum(-1, True)
 
 
 def dot(u: Tensor, v: Tensor) -> Tensor:
     """⟨u, v⟩ over the last axis, of shape (..., 1)."""
-    return (u * v).sum(-1, keepdim=True)
+    return total(u * v)
 
 
-def length(v: Tensor) -> Tensor:
-    """|v| over the last axis, of shape (..., 1), with gradient 0 at v = 0."""
-    return torch.linalg.vector_norm(v, dim=-1, keepdim=True)
+def length(v: Tensor, least: float = 0) -> Tensor:
+    """max(|v|, least) over the last axis, of shape (..., 1), with gradient 0 at v = 0."""
+    if _many_short_rows(v):
+        squared = dot(v, v)
+        return squared.clamp_min(least**2).sqrt() if least else safe_sqrt(squared)
+    size = torch.linalg.vector_norm(v, 2, -1, True)
+    return size.clamp_min(least) if least else size
+
+
+def widen(v: Tensor) -> Tensor:
+    """v in float64. Many short rows are laid out by column, where the CPU can vectorise."""
+    if not _many_short_rows(v) or v.stride(-1) > 1:
+        return v.double()
+    return torch.stack(v.unbind(-1)).double().movedim(0, -1)
+
+
+def in_blocks(method: Method) -> Method:
+    """Run a method of two (n, size) arguments on blocks of rows when they are large, so that its
+    float64 temporaries stay in the CPU's cache. Further arguments have shape (n,) or ()."""
+
+    @wraps(method)
+    def blocked(self: Manifold, *args: Tensor, **named: Tensor) -> Any:
+        if named or args[0].numel() <= _BLOCK or not args[0].is_cpu:
+            return method(self, *args, **named)
+        x, y, *scalars = args
+        if x.ndim != 2 or y.shape != x.shape or any(s.ndim > 1 for s in scalars):
+            return method(self, *args)
+        rows = max(1, _BLOCK // x.shape[1])
+        split = [arg.split(rows) for arg in (x, y, *(s.expand(len(x)) for s in scalars))]
+        parts = [method(self, *block) for block in zip(*split, strict=True)]
+        if isinstance(parts[0], Tensor):
+            return torch.cat(parts)
+        return tuple(torch.cat(outputs) for outputs in zip(*parts, strict=True))
+
+    return cast(Method, blocked)
 
 
 def smooth_sqrt(squared: Tensor) -> Tensor:
@@ -26,9 +78,16 @@ def smooth_sqrt(squared: Tensor) -> Tensor:
     return (squared + torch.finfo(squared.dtype).eps / 64).sqrt()
 
 
-def chords(x: Tensor, y: Tensor) -> Tensor:
-    """The (n, m) Euclidean distances, from differences, so that close pairs keep their digits."""
-    return torch.cdist(x, y, compute_mode="donot_use_mm_for_euclid_dist")
+def chords(x: Tensor, y: Tensor, coarse: bool = False) -> Tensor:
+    """The (n, m) Euclidean distances, from differences, so that close pairs keep their digits.
+
+    With `coarse`, long vectors go through a float64 matrix product. It is far faster, and its
+    error, at most about 1e-7 of the points' spread, is as small as float32's rounding.
+    """
+    if not coarse or x.shape[-1] <= 16:
+        return torch.cdist(x, y, compute_mode="donot_use_mm_for_euclid_dist")
+    centre = x.detach().double().nan_to_num(0, 0, 0).mean(0)
+    return torch.cdist(x - centre, y - centre, compute_mode="use_mm_for_euclid_dist").to(x.dtype)
 
 
 class VectorManifold(Manifold):

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from ._vectors import VectorManifold, chords, dot
+from ._vectors import VectorManifold, chords, dot, length
 
 
 class Flat(VectorManifold):
@@ -16,6 +16,13 @@ class Flat(VectorManifold):
     def __init__(self, dim: int):
         super().__init__(dim, 0)
 
+    def _wrap(self, x: Tensor) -> Tensor:
+        """The stored form of the point with coordinates x."""
+        return x
+
+    def exp(self, x: Tensor, v: Tensor) -> Tensor:
+        return self._wrap(x + v)
+
     def metric(self, x: Tensor, u: Tensor, v: Tensor) -> Tensor:
         return dot(self.to_tangent(x, u), v)[..., 0]
 
@@ -23,11 +30,11 @@ class Flat(VectorManifold):
         return v if v.shape == x.shape else torch.broadcast_tensors(x, v)[1]
 
     def distance(self, x: Tensor, y: Tensor) -> Tensor:
-        return torch.linalg.vector_norm(self.log(x, y), dim=-1)
+        return length(self.log(x, y)).squeeze(-1)
 
     def geodesic(self, x: Tensor, y: Tensor, s: Tensor, rate: Tensor) -> tuple[Tensor, Tensor]:
         step = self.log(x, y)
-        point = self.exp(x, s.unsqueeze(-1) * step)
+        point = self._wrap(torch.addcmul(x, s.unsqueeze(-1), step))
         return point, self.to_tangent(point, rate.unsqueeze(-1) * step)
 
     def pull_back(self, x: Tensor, v: Tensor, y: Tensor, u: Tensor) -> Tensor:
@@ -56,9 +63,6 @@ class Euclidean(Flat):
     has_global_log = True
     has_standard = True
 
-    def exp(self, x: Tensor, v: Tensor) -> Tensor:
-        return x + v
-
     def log(self, x: Tensor, y: Tensor) -> Tensor:
         return y - x
 
@@ -66,12 +70,7 @@ class Euclidean(Flat):
         return x
 
     def pairwise_distance(self, x: Tensor, y: Tensor) -> Tensor:
-        return chords(x, y)
-
-    def geodesic(self, x: Tensor, y: Tensor, s: Tensor, rate: Tensor) -> tuple[Tensor, Tensor]:
-        step = y - x
-        point = torch.addcmul(x, s.unsqueeze(-1), step)
-        return point, self.to_tangent(point, rate.unsqueeze(-1) * step)
+        return chords(x, y, coarse=x.dtype == torch.float32)
 
     def before_cut_locus(self, x: Tensor, v: Tensor) -> Tensor:
         return self.to_tangent(x, v).isfinite().all(-1)

@@ -5,9 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._hyperbolic import Hyperbolic, angle_and_sinh, geodesic_weights
-from ._vectors import dot, length, smooth_sqrt
+from ._hyperbolic import Hyperbolic, angle_and_sinh
+from ._vectors import dot, in_blocks, length, smooth_sqrt, widen
 from .poincare import PoincareBall
+
+
+def _join(time: Tensor, spatial: Tensor, like: Tensor) -> Tensor:
+    return torch.cat([time.to(like.dtype), spatial.to(like.dtype)], -1)
 
 
 class Hyperboloid(Hyperbolic):
@@ -20,18 +24,22 @@ class Hyperboloid(Hyperbolic):
     def __init__(self, dim: int, curvature: float = -1.0):
         super().__init__(dim, 1, curvature)
 
+    @in_blocks
     def exp(self, x: Tensor, v: Tensor) -> Tensor:
-        (a, time), w = self._parts(x), v[..., 1:].double()
+        (a, time), w = self._parts(x), widen(v[..., 1:])
         coordinates = self._in_frame(a, time, w)
         angle = smooth_sqrt(self._k * dot(coordinates, coordinates))
-        return self._lift(torch.addcmul(angle.cosh() * a, angle.sinh() / angle, w)).to(x.dtype)
+        moved = torch.addcmul(angle.cosh() * a, angle.sinh() / angle, w)
+        return _join(self._time(moved), moved, x)
 
+    @in_blocks
     def log(self, x: Tensor, y: Tensor) -> Tensor:
         (a, a_time), (b, b_time) = self._parts(x), self._parts(y)
-        squared = self._half_sinh(a, a_time, b, b_time).square()
+        chord, across, stretch = self._chords(a, a_time, b, b_time)
+        squared = dot(across, across) * stretch
         angle, sinh = angle_and_sinh(squared)
-        spatial = torch.addcmul(b - a, squared, a, value=-2) * (angle / sinh)
-        return self._tangent(a, a_time, spatial).to(x.dtype)
+        spatial = torch.addcmul(chord, squared, a, value=-2) * (angle / sinh)
+        return _join(dot(a, spatial) / a_time, spatial, x)
 
     def metric(self, x: Tensor, u: Tensor, v: Tensor) -> Tensor:
         a, time = self._parts(x)
@@ -40,24 +48,29 @@ class Hyperboloid(Hyperbolic):
         return dot(first, second)[..., 0].to(u.dtype)
 
     def project(self, x: Tensor) -> Tensor:
-        return self._lift(x[..., 1:].double()).to(x.dtype)
+        return _join(self._parts(x)[1], x[..., 1:], x)
 
     def to_tangent(self, x: Tensor, v: Tensor) -> Tensor:
-        return self._tangent(*self._parts(x), v[..., 1:]).to(v.dtype)
+        a, time = self._parts(x)
+        spatial = torch.broadcast_tensors(x, v)[1][..., 1:]
+        return _join(dot(a, spatial) / time, spatial, v)
 
+    @in_blocks
     def distance(self, x: Tensor, y: Tensor) -> Tensor:
-        half_sinh = self._half_sinh(*self._parts(x), *self._parts(y))
-        return self._distance_from(half_sinh[..., 0]).to(x.dtype)
+        _, across, stretch = self._chords(*self._parts(x), *self._parts(y))
+        return self._distance_from(length(across) * stretch.sqrt())[..., 0].to(x.dtype)
 
+    @in_blocks
     def geodesic(self, x: Tensor, y: Tensor, s: Tensor, rate: Tensor) -> tuple[Tensor, Tensor]:
         (a, a_time), (b, b_time) = self._parts(x), self._parts(y)
-        squared = self._half_sinh(a, a_time, b, b_time).square()
-        from_a, from_b, a_rate, b_rate = geodesic_weights(squared, s, rate)
-        point = self._lift(torch.addcmul(from_a * a, from_b, b))
-        velocity = torch.addcmul(a_rate * a, b_rate, b)
-        return point.to(x.dtype), self._tangent(point[..., 1:], point[..., :1], velocity).to(
-            x.dtype
-        )
+        _, across, stretch = self._chords(a, a_time, b, b_time)
+        angle, sinh = angle_and_sinh(dot(across, across) * stretch)
+        done = s.unsqueeze(-1) * angle
+        left, speed = angle - done, rate.unsqueeze(-1) * angle / sinh
+        point = torch.addcmul(left.sinh() / sinh * a, done.sinh() / sinh, b)
+        velocity = torch.addcmul(speed * done.cosh() * b, speed * left.cosh(), a, value=-1)
+        time = self._time(point)
+        return _join(time, point, x), _join(dot(point, velocity) / time, velocity, x)
 
     def retract(self, x: Tensor, v: Tensor) -> Tensor:
         return self.project(x + v)
@@ -66,13 +79,13 @@ class Hyperboloid(Hyperbolic):
         return self.to_tangent(x, u)
 
     def to_coordinates(self, x: Tensor, v: Tensor) -> Tensor:
-        return self._in_frame(*self._parts(x), v[..., 1:]).to(v.dtype)
+        return self._in_frame(*self._parts(x), v[..., 1:]).to(v.dtype).contiguous()
 
     def from_coordinates(self, x: Tensor, coordinates: Tensor) -> Tensor:
         a, time = self._parts(x)
         rise = dot(a, coordinates) / self._radius
         spatial = torch.addcmul(coordinates, rise / (self._radius + time), a)
-        return torch.cat([rise, spatial], -1).to(coordinates.dtype)
+        return _join(rise, spatial, coordinates)
 
     def remedy(self, x: Tensor) -> str:
         if x.shape[-1:] == (self.dim,):
@@ -104,37 +117,37 @@ class Hyperboloid(Hyperbolic):
     def _in_ball(self, x: Tensor) -> tuple[Tensor, Tensor]:
         a, time = self._parts(x)
         shrink = self._radius / (self._radius + time)
-        return a * shrink, 2 * shrink
+        return (a * shrink).contiguous(), 2 * shrink
 
     def _from_ball(self, p: Tensor) -> Tensor:
         wide = p.double()
-        return self._lift(2 * wide / (1 - self._k * dot(wide, wide))).to(p.dtype)
+        spatial = 2 * wide / (1 - self._k * dot(wide, wide))
+        return _join(self._time(spatial), spatial, p)
 
     def _time(self, spatial: Tensor) -> Tensor:
         return (dot(spatial, spatial) + 1 / self._k).sqrt()
 
     def _parts(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The spatial coordinates and the time that they imply, in float64."""
-        spatial = x[..., 1:].double()
+        spatial = widen(x[..., 1:])
         return spatial, self._time(spatial)
-
-    def _lift(self, spatial: Tensor) -> Tensor:
-        return torch.cat([self._time(spatial), spatial], -1)
-
-    def _tangent(self, a: Tensor, time: Tensor, spatial: Tensor) -> Tensor:
-        rise = dot(a, spatial) / time
-        return torch.cat([rise, spatial.expand(*rise.shape[:-1], self.dim)], -1)
 
     def _in_frame(self, a: Tensor, time: Tensor, spatial: Tensor) -> Tensor:
         """Orthonormal coordinates of a tangent. Minkowski's form would cancel twice the digits."""
         return torch.addcmul(spatial, dot(a, spatial) / (time * (self._radius + time)), a, value=-1)
 
-    def _half_sinh(self, a: Tensor, a_time: Tensor, b: Tensor, b_time: Tensor) -> Tensor:
-        """sinh(√k · distance / 2), from the chord in the ball, with differences taken first."""
+    def _chords(
+        self, a: Tensor, a_time: Tensor, b: Tensor, b_time: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """b − a, and c and m with sinh²(√k · distance / 2) = m|c|².
+
+        c is a multiple of the chord in the ball. It is built from differences, so that close
+        points keep their digits, and from the point nearer the origin, so that far ones do.
+        """
         chord = b - a
         rise = dot(chord, a + b) / (a_time + b_time)
-        a_nearer = a_time < b_time
-        near = self._radius + torch.where(a_nearer, a_time, b_time)
-        far = self._radius + torch.where(a_nearer, b_time, a_time)
-        across = torch.addcmul(chord, rise / near, torch.where(a_nearer, a, b), value=-1)
-        return length(across) * (near / far * (self._k / 4)).sqrt()
+        b_nearer = (b_time < a_time).to(a.dtype)
+        near = self._radius + torch.lerp(a_time, b_time, b_nearer)
+        far = self._radius + torch.lerp(b_time, a_time, b_nearer)
+        across = torch.addcmul(chord, rise / near, torch.lerp(a, b, b_nearer), value=-1)
+        return chord, across, near / far * (self._k / 4)

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from ._hyperbolic import Hyperbolic, angle_and_sinh, geodesic_weights
-from ._vectors import dot, length, smooth_sqrt
+from ._hyperbolic import Hyperbolic, angle_and_sinh
+from ._vectors import dot, in_blocks, length, smooth_sqrt, widen
 from .base import ROUNDING
 
 
@@ -19,57 +19,63 @@ class PoincareBall(Hyperbolic):
     def __init__(self, dim: int, curvature: float = -1.0):
         super().__init__(dim, 0, curvature)
 
+    @in_blocks
     def exp(self, x: Tensor, v: Tensor) -> Tensor:
-        p, room = self._in_ball(x)
-        scaled = v / room
-        half = smooth_sqrt(self._k * dot(scaled, scaled))
-        # Möbius addition of p and `step`, arranged so that no denominator cancels.
-        step, step_room = scaled * (half.tanh() / half), half.clamp_max(100).cosh() ** -2
-        total = p + step
+        p, w = widen(x), widen(v)
+        room, squared = self._room(p), self._k * dot(w, w)
+        half = smooth_sqrt(squared / (room * room))
+        # Möbius addition of p and reach · w, arranged so that no denominator cancels.
+        reach, step_room = half.tanh() / (half * room), half.clamp_max(100).cosh() ** -2
+        total = torch.addcmul(p, reach, w)
         gain = room / torch.addcmul(self._k * dot(total, total), room, step_room)
-        moved = torch.addcmul(p, gain, torch.addcmul(step, self._k * dot(step, step), p))
-        return self.project(moved.to(x.dtype))
+        moved = torch.addcmul(p * (1 - gain * step_room), gain, total)
+        return self.project(moved.to(x.dtype)).contiguous()
 
+    @in_blocks
     def log(self, x: Tensor, y: Tensor) -> Tensor:
-        (p, p_room), (q, q_room) = self._in_ball(x), self._in_ball(y)
-        chord = q - p
+        chord, x_room, y_room = self._between(x, y)
         squared = self._k * dot(chord, chord)
-        angle, sinh = angle_and_sinh(squared / (p_room * q_room))
-        heading = torch.addcmul(p_room * chord, squared, p, value=-1)
-        return (heading * (angle / (sinh * q_room))).to(x.dtype)
+        angle, sinh = angle_and_sinh(squared / (x_room * y_room))
+        scale = angle / (sinh * y_room)
+        return torch.addcmul(scale * x_room * chord, scale * squared, x, value=-1)
 
     def metric(self, x: Tensor, u: Tensor, v: Tensor) -> Tensor:
-        return (dot(u, v) * (2 / self._in_ball(x)[1]).square())[..., 0].to(u.dtype)
+        return (dot(u, v) * (2 / self._room(x)).square())[..., 0].to(u.dtype)
 
     def project(self, x: Tensor) -> Tensor:
         """Points inside stay as they are. Others move to the last point inside on their ray."""
-        used = (1 - self._in_ball(x.detach())[1]).clamp_min(0.5)
+        used = (1 - self._room(x.detach())).clamp_min(0.5)
         shrink = (1 - 2 * torch.finfo(x.dtype).eps) * used.rsqrt()
         return x * torch.where(used < 1, 1, shrink).to(x.dtype)
 
     def to_tangent(self, x: Tensor, v: Tensor) -> Tensor:
         return torch.broadcast_tensors(x, v)[1]
 
+    @in_blocks
     def distance(self, x: Tensor, y: Tensor) -> Tensor:
-        (p, p_room), (q, q_room) = self._in_ball(x), self._in_ball(y)
-        half_sinh = length(q - p) * (self._k / (p_room * q_room)).sqrt()
-        return self._distance_from(half_sinh[..., 0].to(x.dtype))
+        chord, x_room, y_room = self._between(x, y)
+        return self._distance_from(length(chord) * (self._k / (x_room * y_room)).sqrt())[..., 0]
 
+    @in_blocks
     def geodesic(self, x: Tensor, y: Tensor, s: Tensor, rate: Tensor) -> tuple[Tensor, Tensor]:
-        (p, p_room), (q, q_room) = self._in_ball(x), self._in_ball(y)
-        chord = q - p
-        squared = self._k * dot(chord, chord) / (p_room * q_room)
-        a, b, a_rate, b_rate = geodesic_weights(squared, s, rate)
-        # The hyperboloid's geodesic, seen from (−1, 0): p + along · chord − inwards · p.
-        lift, lift_rate = (1 - a - b) / 2, -(a_rate + b_rate) / 2
-        height = a / p_room + b / q_room + lift
-        growth = (a_rate / p_room + b_rate / q_room + lift_rate) / height
-        along, inwards = b / (q_room * height), lift / height
-        along_rate = b_rate / (q_room * height) - growth * along
-        inwards_rate = lift_rate / height - growth * inwards
-        point = torch.addcmul((1 - inwards) * p, along, chord)
-        velocity = torch.addcmul(along_rate * chord, inwards_rate, p, value=-1)
-        return point.to(x.dtype), velocity.to(x.dtype)
+        chord, x_room, y_room = self._between(x, y)
+        squared = self._k * dot(chord, chord) / (x_room * y_room)
+        angle = angle_and_sinh(squared)[0]
+        # The hyperboloid's geodesic seen from (−1, 0) is (a·x + b·y) / (a + b + lift).
+        done = s.unsqueeze(-1) * angle
+        left, speed = angle - done, rate.unsqueeze(-1) * angle
+        a, b = left.sinh() / x_room, done.sinh() / y_room
+        a_rate, b_rate = left.cosh() / x_room, done.cosh() / y_room
+        half_sinh = (0.5 * angle).sinh()
+        lift = 2 * half_sinh * (0.5 * left).sinh() * (0.5 * done).sinh()
+        lift_rate = half_sinh * (0.5 * (left - done)).sinh()
+        height = a + b + lift
+        growth = (b_rate - a_rate + lift_rate) / height
+        along, inwards = b / height, lift / height
+        along_rate = speed * torch.addcmul(b_rate / height, growth, along, value=-1)
+        inwards_rate = speed * torch.addcmul(lift_rate / height, growth, inwards, value=-1)
+        point = torch.addcmul((1 - inwards) * x, along, chord)
+        return point, torch.addcmul(along_rate * chord, inwards_rate, x, value=-1)
 
     def retract(self, x: Tensor, v: Tensor) -> Tensor:
         """A straight move in the hyperboloid's spatial coordinates, which have no boundary."""
@@ -85,14 +91,14 @@ class PoincareBall(Hyperbolic):
         return (room / 2 * (spatial - radial * p)).to(u.dtype)
 
     def to_coordinates(self, x: Tensor, v: Tensor) -> Tensor:
-        return v * (2 / self._in_ball(x)[1]).to(v.dtype)
+        return v * (2 / self._room(x)).to(v.dtype)
 
     def from_coordinates(self, x: Tensor, coordinates: Tensor) -> Tensor:
-        return coordinates * (self._in_ball(x)[1] / 2).to(coordinates.dtype)
+        return coordinates * (self._room(x) / 2).to(coordinates.dtype)
 
     def contains(self, x: Tensor, tolerance: float = ROUNDING) -> Tensor:
         """Whether k|x|² < 1. The boundary is infinitely far away, so no tolerance applies."""
-        return self._in_ball(x)[1][..., 0] > 0
+        return self._room(x)[..., 0] > 0
 
     def remedy(self, x: Tensor) -> str:
         if x.shape[-1:] == self.point_shape:
@@ -108,9 +114,16 @@ class PoincareBall(Hyperbolic):
             )
         return "PoincareBall(d) holds points with d coordinates."
 
+    def _room(self, x: Tensor) -> Tensor:
+        """1 − k|x|² in float64, which is all that cancels near the boundary."""
+        p = widen(x)
+        return torch.rsub(dot(p, p), 1, alpha=self._k)
+
+    def _between(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        return y - x, self._room(x).to(x.dtype), self._room(y).to(x.dtype)
+
     def _in_ball(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        p = x.double()
-        return p, torch.rsub(dot(p, p), 1, alpha=self._k)
+        return x.double(), self._room(x)
 
     def _from_ball(self, p: Tensor) -> Tensor:
         return p

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._inputs import as_floats, refuse_non_finite, refuse_rows
-from ._vectors import VectorManifold, chords, dot, length, smooth_sqrt
+from ._vectors import VectorManifold, chords, dot, length, smooth_sqrt, total
 from .base import ROUNDING
 
 
@@ -50,7 +50,12 @@ class Sphere(VectorManifold):
 
     def pairwise_distance(self, x: Tensor, y: Tensor) -> Tensor:
         a, b = self.project(x.double()), self.project(y.double())
-        return 2 * torch.atan2(chords(a, b).to(x.dtype), chords(a, -b).to(x.dtype))
+        if x.dtype == torch.float64:
+            return 2 * torch.atan2(chords(a, b), chords(a, -b))
+        # Near π the chord gives half the digits of float64, which is all that float32 holds.
+        chord = chords(a, b, coarse=True)
+        opposite = (4 - chord.square()).to(x.dtype).clamp_min(1e-30).sqrt()
+        return 2 * torch.atan2(chord.to(x.dtype), opposite)
 
     def geodesic(self, x: Tensor, y: Tensor, s: Tensor, rate: Tensor) -> tuple[Tensor, Tensor]:
         across, sine, angle = self._towards(x, y)
@@ -58,15 +63,15 @@ class Sphere(VectorManifold):
         turned = s.unsqueeze(-1) * angle
         cos, sin = turned.cos(), turned.sin()
         heading = torch.addcmul(cos * direction, sin, x, value=-1)
-        return torch.addcmul(cos * x, sin, direction), heading * (rate.unsqueeze(-1) * angle)
+        return torch.addcmul(cos * x, sin, direction), heading.mul_(rate.unsqueeze(-1) * angle)
 
     def retract(self, x: Tensor, v: Tensor) -> Tensor:
         moved = x + v
-        return moved / length(moved)
+        return moved / dot(moved, moved).sqrt()
 
     def pull_back(self, x: Tensor, v: Tensor, y: Tensor, u: Tensor) -> Tensor:
         moved = x + v
-        return length(moved) * torch.addcmul(u, dot(x, u), moved, value=-1)
+        return dot(moved, moved).sqrt() * torch.addcmul(u, dot(x, u), moved, value=-1)
 
     def to_coordinates(self, x: Tensor, v: Tensor) -> Tensor:
         rest, pole, height = self._from_pole(x)
@@ -153,16 +158,18 @@ class Sphere(VectorManifold):
     def _towards(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The part of y across x, its length (never 0), and the angle between x and y."""
         eps = torch.finfo(x.dtype).eps
-        cosine = dot(x, y)
-        side = cosine.detach().sign()
+        products = x * y
+        cosine = total(products)
+        side = cosine.sign()
         # The chord to the nearer of ±x is exact when it is short.
         chord = torch.addcmul(y, side, x, value=-1)
-        # A push far below rounding, along an axis that is not x, picks the way to an antipode.
-        push = side.clamp_max(0) * eps ** (4 / 3)
-        first = push * (x[..., :1].abs() < 0.7)
-        chord[..., :2].sub_(torch.cat([first, push - first], -1))
-        across = self.to_tangent(x, chord)
-        sine = length(across).clamp_min(eps**1.75)
+        # A push far below rounding picks the way to an antipode. It goes along (1, 0, ...), or
+        # along (1, 4, 0, ...) where x₀² > ½, so that it is never parallel to x.
+        far, push = side.clamp_max(0), eps ** (4 / 3)
+        chord[..., :1].sub_(far, alpha=push)
+        chord[..., 1:2].add_(products[..., :1].round().mul_(far), alpha=4 * push)
+        across = torch.addcmul(chord, dot(x, chord), x, value=-1)
+        sine = length(across, eps**1.75)
         return across, sine, torch.atan2(sine, cosine)
 
     def _from_pole(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -7,17 +7,9 @@ import torch
 from torch import Tensor
 
 from .._inputs import as_floats, refuse_non_finite
+from ._vectors import in_blocks
 from .base import ROUNDING
 from .euclidean import Flat
-
-
-def _wrap(angles: Tensor) -> Tensor:
-    turns = (angles.detach() + math.pi).div_(math.tau).floor_()
-    wrapped = torch.sub(angles, turns, alpha=math.tau)
-    # Rounding can leave an angle just outside. Mend its value and leave its gradient.
-    below_pi = math.pi - 2 * torch.finfo(angles.dtype).eps
-    wrapped.detach().clamp_min_(-math.pi).clamp_max_(below_pi)
-    return wrapped
 
 
 class Torus(Flat):
@@ -30,17 +22,23 @@ class Torus(Flat):
         super().__init__(dim)
         self.log_volume = self.dim * math.log(math.tau)
 
-    def exp(self, x: Tensor, v: Tensor) -> Tensor:
-        return _wrap(x + v)
+    def _wrap(self, x: Tensor) -> Tensor:
+        turns = (x.detach() + math.pi).div_(math.tau).floor_()
+        wrapped = torch.sub(x, turns, alpha=math.tau)
+        # Rounding can leave an angle just outside. Mend its value and leave its gradient.
+        below_pi = math.pi - 2 * torch.finfo(x.dtype).eps
+        wrapped.detach().clamp_min_(-math.pi).clamp_max_(below_pi)
+        return wrapped
 
+    @in_blocks
     def log(self, x: Tensor, y: Tensor) -> Tensor:
         # In float32, close points on either side of the seam would lose their digits to 2π.
-        step = y.double() - x
+        step = y.double() - x.double()
         turns = (step.detach() / math.tau).round_()
         return step.sub_(turns, alpha=math.tau).to(x.dtype)
 
     def project(self, x: Tensor) -> Tensor:
-        return torch.where((x >= -math.pi) & (x < math.pi), x, _wrap(x))
+        return torch.where((x >= -math.pi) & (x < math.pi), x, self._wrap(x))
 
     def before_cut_locus(self, x: Tensor, v: Tensor) -> Tensor:
         return self.to_tangent(x, v).abs().amax(-1) < math.pi
@@ -54,7 +52,7 @@ class Torus(Flat):
         device: torch.device | str | None = None,
     ) -> Tensor:
         turns = torch.rand(n, self.dim, generator=generator, dtype=dtype, device=device)
-        return _wrap(math.tau * (turns - 0.5))
+        return self._wrap(math.tau * (turns - 0.5))
 
     def features(self, x: Tensor) -> Tensor:
         """The cosines and then the sines, of shape (..., 2d)."""
