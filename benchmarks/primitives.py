@@ -23,18 +23,13 @@ from geomstats.geometry import (
     hypersphere,
     poincare_ball,
     spd_matrices,
-    special_orthogonal,
 )
 from timing import readable, take_turns
 from torch import Tensor
 
 import manifold_fm as mfm
-from manifold_fm.manifolds.hyperboloid import Hyperboloid
-from manifold_fm.manifolds.poincare import PoincareBall
-from manifold_fm.manifolds.so3 import SO3
+from manifold_fm import SO3, Hyperboloid, PoincareBall, Sphere, Torus
 from manifold_fm.manifolds.spd import SPD
-from manifold_fm.manifolds.sphere import Sphere
-from manifold_fm.manifolds.torus import Torus
 
 Calls = dict[str, Callable[..., Any]]
 WORKS = ("path", "exp", "log", "distance", "pairwise")
@@ -141,10 +136,8 @@ def peers(m: mfm.Manifold) -> dict[str, Calls]:
     if isinstance(m, Torus):
         return from_flow_matching(m, flow_manifolds.FlatTorus())
     if isinstance(m, SO3):
-        group = special_orthogonal.SpecialOrthogonal(3)
-        calls = from_geomstats(m, group)
-        # Its metric is twice ours, so its distances are other numbers.
-        return {"roma": from_roma(), "geomstats": {k: calls[k] for k in ("path", "exp", "log")}}
+        # geomstats takes SciPy's logm of one rotation at a time, which is far too slow to time.
+        return {"roma": from_roma()}
     found: dict[str, Calls] = {}
     if isinstance(m, Sphere):
         found = from_flow_matching(m, flow_manifolds.Sphere())
@@ -192,12 +185,9 @@ def prepared(name: str, call: Callable[..., Any], args: tuple[Tensor, ...]) -> C
 def error(m: mfm.Manifold, work: str, name: str, call: Callable[..., Any], apart: float) -> float:
     """The largest relative error against our float64, which the tests hold to mpmath."""
     args = inputs(m, 16, apart)[work]
-    want = ours(m)[work](
-        *(
-            m.project(arg.double()) if i < 1 + (work != "exp") else arg.double()
-            for i, arg in enumerate(args)
-        )
-    )
+    points = 1 if work == "exp" else 2
+    wide = [arg.double() for arg in args]
+    want = ours(m)[work](*map(m.project, wide[:points]), *wide[points:])
     got = prepared(name, call, args)()
     if work == "path":
         got, want = got[1], want[1]
@@ -228,8 +218,8 @@ def rows(*words: str) -> Iterator[Row]:
                 if error(m, work, name, rival, 1.0) > 1e-2:
                     raise RuntimeError(f"{name} computes something else for {label}.")
             wrong = {name for name in rivals if error(m, work, name, rivals[name], 1e-4) > 1e-4}
-            for n in sizes[:1] + sizes[-1:] * (len(sizes) > 1) if work == "pairwise" else sizes:
-                args = inputs(m, min(n, 1024) if work == "pairwise" else n, 1.0)[work]
+            for n in sorted({min(n, 1024) for n in sizes}) if work == "pairwise" else sizes:
+                args = inputs(m, n, 1.0)[work]
                 timed = {name: prepared(name, rival, args) for name, rival in rivals.items()}
                 times = take_turns(
                     {"ours": partial(call, *args), "floor": traffic(args, call(*args))} | timed

@@ -17,14 +17,12 @@ def take_turns(
 ) -> dict[str, float]:
     """Each rival's best time for one call, after a warm-up.
 
-    A rival gets about `seconds` in all, over `rounds` turns. A slow one takes as few as two.
+    A rival gets about `seconds` in all, over `rounds` turns. A slow one takes fewer, down to one.
     """
-    for call in rivals.values():
-        call()
     best = {name: seconds_per_call(call) for name, call in rivals.items()}
-    for turn in range(1, rounds):
+    for turn in range(rounds):
         for name, call in rivals.items():
-            if turn == 1 or turn * best[name] < 2 * seconds:
+            if turn * best[name] < 2 * seconds or (turn < 3 and best[name] < 10 * seconds):
                 calls = max(1, int(seconds / rounds / best[name]))
                 best[name] = min(best[name], seconds_per_call(call, calls))
     return best

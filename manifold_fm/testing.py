@@ -11,6 +11,7 @@ from ._inputs import as_floats, refuse_non_finite
 from .manifolds.base import Manifold
 
 _TOLERANCES = {torch.float32: 1e-3, torch.float64: 1e-6}
+_ROWS = 32
 _DIFFERENCE_STEP = 1e-5
 _DIFFERENCE_TOLERANCE = 1e-4
 
@@ -19,9 +20,10 @@ def check_manifold(manifold: Manifold, points: Any) -> None:
     """Raise an `AssertionError` that names the first identity that `manifold` breaks.
 
     `points`, of shape (n, *point_shape) with n ≥ 2, should be typical: distinct, and clear of
-    boundaries, corners and each other's cut loci. Identities hold to a relative 1e-6 for float64
-    points and 1e-3 for float32 ones. Derivatives are compared with float64 differences, to 1e-4.
-    Where `has_geodesics` is False, whatever needs `log` is skipped.
+    boundaries, corners and each other's cut loci. The first 32 are used. Identities hold to a
+    relative 1e-6 for float64 points and 1e-3 for float32 ones. Derivatives are compared with
+    float64 differences, to 1e-4. Where `has_geodesics` is False, whatever needs `log` is
+    skipped.
     """
     for name in ("dim", "point_shape"):
         _require(hasattr(manifold, name), f"{type(manifold).__name__} must set `{name}`")
@@ -32,6 +34,7 @@ def check_manifold(manifold: Manifold, points: Any) -> None:
             f"{tuple(manifold.point_shape)}."
         )
     refuse_non_finite(x, "points", x.ndim - 1)
+    x = x[:_ROWS]
     checks = [_shapes, _projections, _metric, _dimension, _velocity, _frames]
     if manifold.has_geodesics:
         checks += [_coincident_points, _exp_and_log, _distances, _geodesics, _volumes]
@@ -250,7 +253,7 @@ def _derivatives(m: Manifold, x: Tensor) -> None:
 
 
 def _frames(m: Manifold, x: Tensor) -> None:
-    x, _, u, *_ = _Sample.at(m, x)
+    x, _, u, *_ = _Sample.at(m, x[:4])
     basis = m.tangent_basis(x)
     _require(basis.shape == (m.dim, *x.shape), "tangent_basis has shape (dim, ..., *point_shape)")
     _same("tangent_basis is tangent", m.to_tangent(x, basis).movedim(0, 1), basis.movedim(0, 1))

@@ -66,7 +66,7 @@ class PoincareBall(Hyperbolic):
         left, speed = angle - done, rate.unsqueeze(-1) * angle
         a, b = left.sinh() / x_room, done.sinh() / y_room
         a_rate, b_rate = left.cosh() / x_room, done.cosh() / y_room
-        half_sinh = (0.5 * angle).sinh()
+        half_sinh = squared / (0.5 * angle).sinh()  # Unlike `angle`, 0 at x = y.
         lift = 2 * half_sinh * (0.5 * left).sinh() * (0.5 * done).sinh()
         lift_rate = half_sinh * (0.5 * (left - done)).sinh()
         height = a + b + lift

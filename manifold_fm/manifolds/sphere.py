@@ -30,7 +30,8 @@ class Sphere(VectorManifold):
 
     def log(self, x: Tensor, y: Tensor) -> Tensor:
         across, sine, angle = self._towards(x, y)
-        return across * (angle / sine)
+        # Within rounding of an antipode, what one projection leaves along x is not negligible.
+        return self.to_tangent(x, across) * (angle / sine)
 
     def metric(self, x: Tensor, u: Tensor, v: Tensor) -> Tensor:
         return dot(torch.broadcast_tensors(x, u)[1], v)[..., 0]
@@ -59,11 +60,10 @@ class Sphere(VectorManifold):
 
     def geodesic(self, x: Tensor, y: Tensor, s: Tensor, rate: Tensor) -> tuple[Tensor, Tensor]:
         across, sine, angle = self._towards(x, y)
-        direction = across / sine
-        turned = s.unsqueeze(-1) * angle
+        turned, speed = s.unsqueeze(-1) * angle, rate.unsqueeze(-1) * angle
         cos, sin = turned.cos(), turned.sin()
-        heading = torch.addcmul(cos * direction, sin, x, value=-1)
-        return torch.addcmul(cos * x, sin, direction), heading.mul_(rate.unsqueeze(-1) * angle)
+        velocity = torch.addcmul(speed * cos / sine * across, speed * sin, x, value=-1)
+        return torch.addcmul(cos * x, sin / sine, across), velocity
 
     def retract(self, x: Tensor, v: Tensor) -> Tensor:
         moved = x + v
@@ -163,11 +163,9 @@ class Sphere(VectorManifold):
         side = cosine.sign()
         # The chord to the nearer of ±x is exact when it is short.
         chord = torch.addcmul(y, side, x, value=-1)
-        # A push far below rounding picks the way to an antipode. It goes along (1, 0, ...), or
-        # along (1, 4, 0, ...) where x₀² > ½, so that it is never parallel to x.
-        far, push = side.clamp_max(0), eps ** (4 / 3)
-        chord[..., :1].sub_(far, alpha=push)
-        chord[..., 1:2].add_(products[..., :1].round().mul_(far), alpha=4 * push)
+        # A push far below rounding picks the way to an antipode: along an axis where x is small.
+        axis = (products if self.dim < 4 else products[..., :2]).argmax(-1, True)
+        chord.scatter_add_(-1, axis, side.clamp(-(eps ** (4 / 3)), 0))
         across = torch.addcmul(chord, dot(x, chord), x, value=-1)
         sine = length(across, eps**1.75)
         return across, sine, torch.atan2(sine, cosine)
