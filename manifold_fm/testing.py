@@ -40,7 +40,8 @@ def check_manifold(manifold: Manifold, points: Any) -> None:
         checks += [_coincident_points, _exp_and_log, _distances, _geodesics, _volumes]
     for check in [*checks, _derivatives, _retraction, _premetric]:
         try:
-            check(manifold, x)
+            with torch.inference_mode(False), torch.enable_grad():
+                check(manifold, x.clone())
         except AssertionError as error:
             raise AssertionError(f"{type(manifold).__name__} breaks: {error}") from error.__cause__
 
@@ -240,9 +241,8 @@ def _derivatives(m: Manifold, x: Tensor) -> None:
         "to_tangent": lambda point: m.flatten(m.to_tangent(point, a) * b).sum(-1),
     }
     for name, call in calls.items():
-        with torch.enable_grad():
-            point = x.clone().requires_grad_()
-            (gradient,) = torch.autograd.grad((call(point).sum() + 0 * point.sum()), point)
+        point = x.clone().requires_grad_()
+        (gradient,) = torch.autograd.grad(call(point).sum() + 0 * point.sum(), point)
         _same(
             f"autograd gives the derivative of `{name}` in x",
             m.flatten(gradient * u).sum(-1),

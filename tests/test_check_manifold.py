@@ -64,7 +64,7 @@ def changed(base, **members):
 def test_plain_formulas_pass_and_leave_the_global_generator_alone():
     state = torch.get_rng_state()
     check_manifold(PLAIN, POINTS.numpy())
-    with torch.no_grad():
+    with torch.inference_mode():
         check_manifold(PositiveNumbers(), POINTS[:, :2].exp())
     assert torch.equal(torch.get_rng_state(), state)
 

@@ -2,7 +2,6 @@
 
 import math
 from abc import abstractmethod
-from numbers import Real
 
 import torch
 from torch import Tensor
@@ -22,7 +21,7 @@ class Hyperbolic(VectorManifold):
 
     def __init__(self, dim: int, extra: int, curvature: float):
         super().__init__(dim, extra)
-        if not isinstance(curvature, Real) or not -math.inf < curvature < 0:
+        if not -math.inf < curvature < 0:
             raise ValueError(
                 f"curvature is {curvature!r}, but it must be a negative number. "
                 "Where another library takes c > 0, pass curvature=-c."

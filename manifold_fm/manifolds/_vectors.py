@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import reduce, wraps
-from numbers import Integral
 from typing import Any, TypeVar, cast
 
 import torch
@@ -94,7 +93,7 @@ class VectorManifold(Manifold):
     """A space with points of shape (..., dim + extra) and `from_coordinates` in closed form."""
 
     def __init__(self, dim: int, extra: int):
-        if not isinstance(dim, Integral) or dim < 1:
+        if not dim >= 1 or dim % 1:
             raise ValueError(f"dim is {dim!r}. Pass the dimension as a whole number, 1 or more.")
         self.dim, self.point_shape = int(dim), (int(dim) + extra,)
 

@@ -10,6 +10,10 @@ from .._inputs import as_floats, refuse_non_finite, refuse_rows
 from ._vectors import VectorManifold, chords, dot, length, smooth_sqrt, total
 from .base import ROUNDING
 
+# Both lie between eps², the noise of a projected chord, and eps, the rounding of a point.
+_PUSH = {torch.float32: 6.1e-10, torch.float64: 1.3e-21}
+_SHORTEST = {torch.float32: 1e-12, torch.float64: 1e-27}
+
 
 class Sphere(VectorManifold):
     """The d-sphere of unit vectors, with points of shape (..., d + 1). On the globe z is north.
@@ -29,9 +33,10 @@ class Sphere(VectorManifold):
         return torch.addcmul(angle.cos() * x, angle.sin() / angle, v)
 
     def log(self, x: Tensor, y: Tensor) -> Tensor:
-        across, sine, angle = self._towards(x, y)
+        across, _, angle = self._towards(x, y)
         # Within rounding of an antipode, what one projection leaves along x is not negligible.
-        return self.to_tangent(x, across) * (angle / sine)
+        across = self.to_tangent(x, across)
+        return across * (angle / length(across, _SHORTEST[x.dtype]))
 
     def metric(self, x: Tensor, u: Tensor, v: Tensor) -> Tensor:
         return dot(torch.broadcast_tensors(x, u)[1], v)[..., 0]
@@ -157,7 +162,6 @@ class Sphere(VectorManifold):
 
     def _towards(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The part of y across x, its length (never 0), and the angle between x and y."""
-        eps = torch.finfo(x.dtype).eps
         products = x * y
         cosine = total(products)
         side = cosine.sign()
@@ -165,9 +169,9 @@ class Sphere(VectorManifold):
         chord = torch.addcmul(y, side, x, value=-1)
         # A push far below rounding picks the way to an antipode: along an axis where x is small.
         axis = (products if self.dim < 4 else products[..., :2]).argmax(-1, True)
-        chord.scatter_add_(-1, axis, side.clamp(-(eps ** (4 / 3)), 0))
+        chord.scatter_add_(-1, axis, side.clamp(-_PUSH[x.dtype], 0))
         across = torch.addcmul(chord, dot(x, chord), x, value=-1)
-        sine = length(across, eps**1.75)
+        sine = length(across, _SHORTEST[x.dtype])
         return across, sine, torch.atan2(sine, cosine)
 
     def _from_pole(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
