@@ -57,6 +57,14 @@ def test_volumes_and_the_cut_locus_are_those_of_the_projective_plane():
     assert lines.before_cut_locus(x, v).tolist() == [True, True, False]
 
 
+def test_offset_is_log_for_close_points_and_stays_long_for_far_ones():
+    x = lines.random_uniform(1, dtype=torch.float64)[0]
+    v = lines.per_point(x.new_tensor([1e-3, 2.2])) * lines.tangent_basis(x)[0]
+    near, far = lines.offset(x, lines.exp(x, v))
+    assert_close(near, v[0], rtol=0, atol=1e-9)
+    assert lines.norm(x, far) > 1.4
+
+
 def test_a_linear_map_of_lines_gives_the_angular_central_gaussian():
     a = torch.diag(torch.tensor([0.8, 0, -0.5], dtype=torch.float64))
     flow = mfm.Flow(lines, lambda p, t: a @ p + p @ a - 2 * p @ a @ p)

@@ -80,6 +80,12 @@ class GeomstatsManifold(Manifold):
     def to_tangent(self, x: Tensor, v: Tensor) -> Tensor:
         return self._call(self.space.to_tangent, v, x)
 
+    def offset(self, x: Tensor, y: Tensor) -> Tensor:
+        # The chord's length is kept, or a far point straight across would seem near.
+        chord, v = y - x, self.to_tangent(x, y - x)
+        full, kept = (self.flatten(w).norm(dim=-1) for w in (chord, v))
+        return v * self.per_point(full / torch.where(kept > 0, kept, 1))
+
     def geodesic(self, x: Tensor, y: Tensor, s: Tensor, rate: Tensor) -> tuple[Tensor, Tensor]:
         v = self.log(x, y.double())
         step = self.per_point(s) * v
