@@ -137,6 +137,16 @@ def test_any_velocity_is_possible_inside_a_maze():
     assert images.det().min() > 0 and images.det().median() == pytest.approx(1)
 
 
+def test_steering_matches_its_closed_form_in_a_corridor():
+    mesh = Mesh(*tiles(["#" * 12]))
+    x = uniform(mesh, 400)
+    x = x[(x[:, 1] - 6).abs() < 2]
+    width = 2 * 12 / 26
+    across = 1 - torch.cosh((x[:, 0] - 0.5) / width) / math.cosh(0.5 / width)
+    expected = torch.stack([across, 1 + 0 * across, 0 * across], 1)
+    close(mesh.steer(x, rows(1, 1, 0)), expected, 0.01)
+
+
 def test_the_likelihood_counts_the_curvature_on_the_edges():
     mesh = icosphere(4)
     north = rows(0, 0, 1)

@@ -136,6 +136,13 @@ class Mesh(Manifold):
             u = u - _times(spokes.mT, leak)
         return (u - normal * self.metric(x, normal, u)[..., None]).to(dtype)
 
+    def steer(self, x: Tensor, v: Tensor) -> Tensor:
+        """v, with its part across a nearby boundary faded out over about a corridor's width."""
+        if not self._surface.on_boundary.any():
+            return v
+        walls = self._interpolate(x, self._wall_normals).unflatten(-1, (3, 3))
+        return v - _times(walls.to(v), v)
+
     # Lengths
 
     def metric(self, x: Tensor, u: Tensor, v: Tensor) -> Tensor:
@@ -245,9 +252,17 @@ class Mesh(Manifold):
         table = spectrum.embedding(values, functions, self.diffusion_time)
         return values, {torch.float64: table, torch.float32: table.astype(np.float32)}
 
+    @cached_property
+    def _wall_normals(self) -> np.ndarray:
+        return spectrum.wall_normals(self._surface).reshape(-1, 9)
+
     def _embed(self, x: Tensor) -> Tensor:
-        """The spectral coordinates, (..., eigenpairs), linear within each face."""
-        surface, table = self._surface, self._spectrum[1][x.dtype]
+        """The spectral coordinates, (..., eigenpairs)."""
+        return self._interpolate(x, self._spectrum[1][x.dtype])
+
+    def _interpolate(self, x: Tensor, table: np.ndarray) -> Tensor:
+        """A (V, k) table at x, (..., k), linear within each face."""
+        surface = self._surface
 
         def rows(points: np.ndarray) -> list[np.ndarray]:
             face = self._locator.locate(points)
@@ -259,7 +274,7 @@ class Mesh(Manifold):
 
         weights, gradients, at_corners = on_host(rows, x)
         weights = weights + _times(gradients, x - x.detach())
-        return (weights[..., None, :] @ at_corners)[..., 0, :]
+        return (weights[..., None, :] @ at_corners.to(x))[..., 0, :]
 
     def _with_tail(self, spectral: Tensor, chord: Tensor) -> Tensor:
         """The premetric from two squared distances.
