@@ -8,13 +8,11 @@ from _cli import arguments
 import manifold_fm as mfm
 
 MAZE = """
-#########.#
-#...#...#.#
-###.#.#####
-..#.#.#...#
-###.#.###.#
-#...#...#.#
-#.#####.###
+#######
+#..#..#
+##.#.##
+...#...
+#######
 """
 
 
@@ -51,17 +49,17 @@ def blobs(mesh, centres, width, n):
 
 options = arguments(__doc__, "mesh.png")
 torch.manual_seed(0)
-n, seconds, resolution = (500, 2, 30) if options.quick else (10_000, 45, 110)
+n, seconds, resolution = (500, 1, 20) if options.quick else (10_000, 45, 110)
 tube = knot()
 cases = [
     ("A knotted tube", tube, tube.vertices[[9, 297, 585, 873, 1161]].float(), 0.3, "3d"),
-    ("A maze", maze(), [[0.5, 0.6, 0], [3.0, 0.5, 0], [10.5, 6.0, 0], [7.5, 2.5, 0]], 0.35, None),
+    ("A maze", maze(), [[x, y, 0] for x in (0.8, 6.2) for y in (0.5, 2.6)], 0.35, None),
 ]
 figure = plt.figure(figsize=(12, 5), layout="constrained")
 for place, (title, mesh, centres, width, projection) in enumerate(cases, 1):
     train, test = blobs(mesh, centres, width, n + n // 10).split(n)
     flow = mfm.fit(train, mesh, max_seconds=seconds, seed=0)
-    nll = -flow.log_prob(test).mean()
+    nll = -flow.log_prob(test, rtol=3e-3, atol=3e-3).mean()
     print(f"{title}: test NLL {nll:.2f}, against {mesh.log_volume:.2f} for the uniform density.")
     ax = figure.add_subplot(1, 2, place, projection=projection, title=title)
     mfm.plots.density(flow, ax, resolution=resolution)
