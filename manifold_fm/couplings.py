@@ -39,7 +39,7 @@ class OptimalTransport:
                 f"{tuple(x0.shape)} and {tuple(x1.shape)}."
             )
         order = torch.arange(len(x0), device=x0.device)
-        groups = [order]
+        groups = [order.clone()]
         if condition is not None and len(x0):
             condition = as_condition(condition, (len(x0),)).to(x0.device)
             _, group, sizes = condition.unique(dim=0, return_inverse=True, return_counts=True)

@@ -12,7 +12,7 @@ from ._inputs import as_floats
 from ._stored import Stored
 from .manifolds.base import Manifold
 
-_ACCEPTANCE_DRAWS = 2**17
+_BISECTIONS = 22
 
 
 class Distribution(Stored, ABC):
@@ -135,16 +135,24 @@ class WrappedNormal(Distribution):
             return 0.0
         manifold, dim = self.manifold, self.manifold.dim
         loc, scale = (part.detach() for part in self._parameters("cpu"))
-        count = max(256, min(2**13, _ACCEPTANCE_DRAWS * 8 // loc.numel()))
-        cube = torch.quasirandom.SobolEngine(dim, scramble=True, seed=0).draw(count, dtype=loc.dtype)
-        directions = torch.nn.functional.normalize(torch.special.ndtri(cube.clamp(1e-9, 1 - 1e-9)))
-        rays = manifold.from_coordinates(loc, directions * scale)
-        inside, step = loc.new_zeros(count), math.sqrt(dim) + 7
-        for _ in range(24):
-            step /= 2
-            short = manifold.before_cut_locus(loc, manifold.per_point(inside + step) * rays)
-            inside += step * short
-        rate = float(torch.special.gammainc(loc.new_tensor(dim / 2), inside**2 / 2).mean())
+        sobol = torch.quasirandom.SobolEngine(dim, scramble=True, seed=0)
+
+        def mean_rate(count: int) -> float:
+            normal = torch.special.ndtri(sobol.draw(count, dtype=loc.dtype).clamp(1e-9, 1 - 1e-9))
+            rays = manifold.from_coordinates(loc, torch.nn.functional.normalize(normal) * scale)
+            inside, step = loc.new_zeros(count), math.sqrt(dim) + 7
+            for _ in range(_BISECTIONS):
+                step /= 2
+                short = manifold.before_cut_locus(loc, manifold.per_point(inside + step) * rays)
+                inside += step * short
+            radii = inside + step / 2
+            return float(torch.special.gammainc(loc.new_tensor(dim / 2), radii**2 / 2).mean())
+
+        rate = mean_rate(128)
+        for count in (128 * 2**doubling for doubling in range(7)):
+            before, rate = rate, (rate + mean_rate(count)) / 2
+            if abs(rate - before) <= 1e-4 * rate:
+                break
         if rate < 1e-4:
             raise ValueError(
                 f"scale is so wide that nearly every draw passes the cut locus of {manifold!r}. "
@@ -155,6 +163,9 @@ class WrappedNormal(Distribution):
 
 class SourceData(Distribution):
     """The base of a flow that starts from a data set, whose rows the model does not keep."""
+
+    def __init__(self, manifold: Manifold):
+        self.manifold = manifold
 
     def _refuse(self, *_: Any) -> Tensor:
         raise ValueError(

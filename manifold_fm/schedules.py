@@ -37,7 +37,8 @@ class Linear(Schedule):
         return 1 - t
 
     def with_rate(self, t: Tensor) -> tuple[Tensor, Tensor]:
-        return 1 - t, t.new_full((), -1)
+        rate = t.new_full((), -1)
+        return (t + rate).neg_(), rate
 
 
 class Polynomial(Schedule):

@@ -10,7 +10,9 @@ from .._inputs import as_tensor, refuse_non_finite, refuse_rows
 from .._stored import Stored
 
 
-def as_condition(condition: Any, batch: Sequence[int], shape: Sequence[int] | None = None) -> Tensor:
+def as_condition(
+    condition: Any, batch: Sequence[int], shape: Sequence[int] | None = None
+) -> Tensor:
     """One condition per row, (rows, *shape), from one per point or one that all points share."""
     condition, batch = as_tensor(condition, "condition"), tuple(batch)
     if not condition.is_floating_point():
@@ -52,9 +54,10 @@ class Labels(Stored, nn.Module):
         refuse_rows(~torch.isin(labels, self.values), "condition", known)
         return labels.long()
 
-    def forward(self, labels: Tensor) -> Tensor:
-        index = torch.searchsorted(self.values, labels.contiguous())
-        return nn.functional.embedding(index, self.table)
+    def forward(self, labels: Tensor, batch: Sequence[int]) -> tuple[Tensor, Tensor]:
+        """The (rows, width) embedding, and a number from 1 up for each row's label."""
+        index = torch.searchsorted(self.values, labels.expand(tuple(batch)).flatten().contiguous())
+        return self.table.index_select(0, index), index + 1
 
 
 class Features(Stored, nn.Module):
@@ -75,9 +78,12 @@ class Features(Stored, nn.Module):
         """The features, one vector per row."""
         return as_condition(condition, batch, self.mean.shape).to(self.mean)
 
-    def forward(self, features: Tensor) -> Tensor:
+    def forward(self, features: Tensor, batch: Sequence[int]) -> tuple[Tensor, Tensor]:
+        """The (rows, width) embedding, and zeros in place of label numbers."""
+        features = features.expand(*batch, len(self.mean)).reshape(-1, len(self.mean))
         standard = ((features - self.mean) / self.spread).to(self.inner.weight.dtype)
-        return self.outer(nn.functional.silu(self.inner(standard)))
+        zeros = torch.zeros(len(features), dtype=torch.long, device=features.device)
+        return self.outer(nn.functional.silu(self.inner(standard))), zeros
 
 
 def embedding_for(condition: Tensor, width: int) -> Labels | Features:

@@ -77,5 +77,7 @@ def digest(text: str, tensors: dict[str, Tensor]) -> str:
     for name, tensor in sorted(tensors.items()):
         total.update(f"{name}{tensor.dtype}{tuple(tensor.shape)}".encode())
         if tensor.numel():
-            total.update(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+            total.update(
+                tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data
+            )
     return total.hexdigest()

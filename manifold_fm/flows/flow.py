@@ -14,7 +14,7 @@ from ..manifolds.base import Manifold
 from ..manifolds.charts import Chart
 from ..solvers.divergence import rademacher, velocity_and_divergence
 from ..solvers.integrate import Field, evaluate, exact_arithmetic, wants_gradient
-from ..solvers.runge_kutta import Accuracy, Solver
+from ..solvers.runge_kutta import DENSITY_TOLERANCE, MESH_TOLERANCE, TOLERANCE, Accuracy, Solver
 from .charted import ChartedBase, ChartedField
 from .model import Model
 
@@ -126,7 +126,9 @@ class _Solve:
         self.flow, self.guidance, self.with_density = flow, guidance, with_density
         self.probes, self.generator = probes, generator
         self.chart, self.space, self.field, self.base = flow.unwrapped()
-        self.accuracy = Accuracy(**{**getattr(self.field, "accuracy", {}), **accuracy})
+        tolerance = DENSITY_TOLERANCE if with_density else TOLERANCE
+        tolerance = tolerance if self.space.has_geodesics else MESH_TOLERANCE
+        self.accuracy = Accuracy(**{"rtol": tolerance, "atol": tolerance, **accuracy})
         self.derivatives = (probes or self.space.dim) if with_density else 1
 
     def draw(

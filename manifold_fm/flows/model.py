@@ -73,7 +73,9 @@ class Model(Stored, nn.Module):
     def chunks(self, n: int, device: torch.device, derivatives: int = 1) -> Iterator[slice]:
         """Slices of n rows, small enough for the caches and for `derivatives` tangents a row."""
         most = 2**16 if device.type == "cuda" else 2**12
-        size = min(most, max(1, 2**10 * most // math.prod(self.manifold.point_shape) // derivatives))
+        size = min(
+            most, max(1, 2**10 * most // math.prod(self.manifold.point_shape) // derivatives)
+        )
         return (slice(start, min(n, start + size)) for start in range(0, n, size))
 
     def checked_condition(

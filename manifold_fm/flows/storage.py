@@ -165,7 +165,9 @@ class _Reader:
         library = _library()
         for entry in objects:
             if entry["class"] not in library:
-                raise ValueError(f"it names an unknown class {entry['class']!r}. Upgrade manifold_fm")
+                raise ValueError(
+                    f"it names an unknown class {entry['class']!r}. Upgrade manifold_fm"
+                )
             cls, args = library[entry["class"]], self.build(entry["args"])
             kwargs = {key: self.build(item) for key, item in entry["kwargs"].items()}
             # Weights get no memory here, so a small file cannot ask for a huge model.

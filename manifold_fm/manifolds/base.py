@@ -137,8 +137,12 @@ class Manifold(Stored, ABC):
         return self.derivative(lambda w: self.log(x, self.exp(y, w)), y, u.double()).to(u.dtype)
 
     def constrain(self, x: Tensor, v: Tensor) -> Tensor:
-        """The velocity with which a flow moves at x when its field returns v. Linear in v."""
+        """The velocity with which a flow moves at x when its field returns v."""
         return self.to_tangent(x, v)
+
+    def steer(self, x: Tensor, v: Tensor) -> Tensor:
+        """The default network's output v, bent to suit the space. Users' fields are left alone."""
+        return v
 
     # Frames and volumes
 

@@ -76,6 +76,8 @@ class Whitening(Stored, nn.Module):
 
         variances = variances.new_tensor(isotonic_regression(variances.cpu().numpy()).x)
         rotation = torch.linalg.eigh(scatter).eigenvectors.contiguous()
+        # An axis's sign is arbitrary, and must not turn on rounding.
+        rotation = rotation * torch.ones_like(shift).copysign(rotation[0])
         return cls(shift, spread, rotation, variances.clamp_min(1e-10).sqrt())
 
     def encode(self, coordinates: Tensor) -> Tensor:

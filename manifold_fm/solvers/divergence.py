@@ -58,7 +58,12 @@ def velocity_and_divergence(
         if not output.requires_grad:
             return torch.zeros_like(wrt)
         return torch.autograd.grad(
-            output, wrt, seed, retain_graph=True, create_graph=differentiable, materialize_grads=True
+            output,
+            wrt,
+            seed,
+            retain_graph=True,
+            create_graph=differentiable,
+            materialize_grads=True,
         )[0]
 
     with torch.enable_grad():

@@ -14,7 +14,9 @@ from .tableaus import TABLEAUS
 Dynamics = Callable[..., tuple[Tensor, Tensor | None]]
 """(x, t, *row_arguments) ↦ the velocity, and the rate of a scalar to integrate or None."""
 
-TOLERANCE = 1e-5
+# Points need the tighter one: a path that passes between two modes magnifies early errors.
+TOLERANCE, DENSITY_TOLERANCE = 1e-6, 1e-5
+MESH_TOLERANCE = 4e-5
 MAX_STEPS = 10_000
 _SMALLEST_STEP = 1e-11
 
@@ -70,8 +72,12 @@ class Solver:
             return x, total
         self.t0, self.t1 = t0, t1
         steps = self.accuracy.steps
-        self.tableau = TABLEAUS[self.accuracy.method or ("rk4" if steps else "dopri5")]
-        self.weights = [x.new_tensor(row) for row in (*self.tableau.stages, self.tableau.error or 0)]
+        # On a mesh the velocity jumps at every edge, and a low order crosses those cheaply.
+        adaptive = "dopri5" if self.manifold.has_geodesics else "bosh3"
+        self.tableau = TABLEAUS[self.accuracy.method or ("rk4" if steps else adaptive)]
+        self.weights = [
+            x.new_tensor(row) for row in (*self.tableau.stages, self.tableau.error or 0)
+        ]
         t = torch.full_like(total, t0, dtype=torch.float64)
         if steps is None:
             return self._adaptive(x, t, total, rows)
@@ -86,9 +92,7 @@ class Solver:
     def _captured(self, step: Callable[..., Sequence[Tensor]], x: Tensor) -> Callable:
         return Captured(step) if self.capture and x.is_cuda else step
 
-    def _slope(
-        self, x: Tensor, t: Tensor, rows: Sequence[Tensor]
-    ) -> tuple[Tensor, Tensor | None]:
+    def _slope(self, x: Tensor, t: Tensor, rows: Sequence[Tensor]) -> tuple[Tensor, Tensor | None]:
         t = t.clamp(min(self.t0, self.t1), max(self.t0, self.t1))
         return self.dynamics(x, t.to(x.dtype), *rows)
 
@@ -137,7 +141,7 @@ class Solver:
         with torch.no_grad():
             slopes.append(self._pack(manifold.pull_back(x, v, y, velocity), rate))
             v_error, gain_error = self._combine(x, h.to(x.dtype), slopes, self.weights[-1])
-            atol = accuracy.atol * (1 if self.length_scale is None else self.length_scale(t))
+            atol = self._position_tolerance(t, with_rate=rate is not None)
             tiny = torch.finfo(x.dtype).tiny
             error = torch.maximum(
                 manifold.norm(x, v_error) / (atol + tiny + accuracy.rtol * manifold.norm(x, v)),
@@ -155,6 +159,16 @@ class Solver:
             torch.where(accepted[..., None], self._pack(velocity, rate), slope),
         )
 
+    def _position_tolerance(self, t: Tensor, with_rate: bool) -> Tensor | float:
+        atol = self.accuracy.atol
+        if self.length_scale is None:
+            return atol
+        if with_rate or self.t1 < self.t0:
+            return atol * self.length_scale(t)
+        # Nothing later magnifies a sample's errors at the finest scales.
+        widest = self.length_scale(t.new_zeros(()))
+        return torch.minimum(atol * widest, max(atol, 1e-3) * self.length_scale(t))
+
     def _adaptive(
         self, x: Tensor, t: Tensor, total: Tensor, rows: Sequence[Tensor]
     ) -> tuple[Tensor, Tensor]:
@@ -171,7 +185,10 @@ class Solver:
             if stuck.any():
                 self._fail(stuck, numbers, f"at t = {t[stuck][0]:.4g}")
             if drops_rows and not running.all():
-                x, total = x.index_copy(0, numbers, state[0]), total.index_copy(0, numbers, state[1])
+                x, total = (
+                    x.index_copy(0, numbers, state[0]),
+                    total.index_copy(0, numbers, state[1]),
+                )
                 state, rows = [part[running] for part in state], [part[running] for part in rows]
                 numbers = numbers[running]
             if not running.any():

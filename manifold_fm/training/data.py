@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
@@ -55,13 +56,33 @@ class Rows:
     def __getitem__(self, index: Tensor | slice) -> Rows:
         return self.map(lambda part: part[index])
 
+    @property
+    def labels(self) -> Tensor | None:
+        """The condition, of shape (n,), if it is one integer per row."""
+        condition = self.condition
+        if condition is None or condition.is_floating_point() or condition.numel() != len(self):
+            return None
+        return condition.flatten()
+
+    def distinct(self) -> Rows:
+        """Each row once, with the total weight of its copies."""
+        parts = [part for part in (self.points, self.condition, self.source) if part is not None]
+        # Adding 0 turns −0 into 0, so that equal rows have equal bytes.
+        flat = torch.cat([part.reshape(len(self), -1).double() + 0 for part in parts], 1).numpy()
+        whole = flat.view(np.dtype((np.void, flat.shape[1] * 8)))[:, 0]
+        _, first, group = np.unique(whole, return_index=True, return_inverse=True)
+        weights = np.bincount(group, None if self.weights is None else self.weights.numpy())
+        return replace(self[torch.from_numpy(first)], weights=torch.from_numpy(weights).double())
+
     def parts(self) -> list[Tensor | None]:
         """The four fields, in order."""
         return [self.points, self.condition, self.weights, self.source]
 
     def map(self, function: Callable[[Tensor], Tensor]) -> Rows:
         """The same rows, with `function` applied to each part that they have."""
-        return Rows(function(self.points), *(p if p is None else function(p) for p in self.parts()[1:]))
+        return Rows(
+            function(self.points), *(p if p is None else function(p) for p in self.parts()[1:])
+        )
 
     @classmethod
     def join(cls, pieces: list[Rows]) -> Rows:
@@ -118,6 +139,19 @@ class Stream:
         rows = Rows.join(self.pending)
         self.pending = [rows[n:]]
         return rows[torch.randperm(n, device=rows.points.device)]
+
+    def preview(self, n: int) -> tuple[Rows, Stream | None]:
+        """The first n rows or so, and this stream, or None if those rows are all that it has."""
+        pieces: list[Rows] = []
+        count = 0
+        while count < n:
+            piece = next(self.batches)
+            if self.epochs:
+                return Rows.join(pieces), None
+            pieces.append(piece)
+            count += len(piece)
+        self.pending = pieces
+        return Rows.join(pieces), self
 
     def identity(self) -> str:
         """What can be known of the rows without reading them."""

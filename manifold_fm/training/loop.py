@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import math
 import os
-import time
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from time import monotonic
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..fields.network import Network
 from ..flows import files
 from ..flows.model import Model
 from ..solvers.capture import Captured
@@ -22,6 +23,8 @@ from .ranks import Ranks
 
 _CHECKPOINT = "manifold_fm checkpoint"
 _WARM_UP = 0.03
+_VALIDATIONS = 20
+_SAMPLES_PER_SECOND = 400_000
 
 
 @dataclass
@@ -34,7 +37,7 @@ class Run:
     progress: bool = True
     checkpoint: str | os.PathLike[str] | None = None
     checkpoint_seconds: float = 30.0
-    started: float = field(default_factory=time.monotonic)
+    started: float = field(default_factory=lambda: monotonic())
 
     def __post_init__(self) -> None:
         if self.steps is not None and (self.steps < 0 or self.steps != int(self.steps)):
@@ -51,10 +54,15 @@ class Run:
             seed = self.saved[0]["seed"] if self.saved else torch.randint(2**62, ())
         self.root = self.ranks.agree(int(seed))
 
+    def samples(self, batch_size: int) -> float:
+        """Roughly how many rows the budget lets a CPU train on. It never reads the clock."""
+        by_steps = math.inf if self.steps is None else self.steps * batch_size
+        return min(by_steps, (self.max_seconds or math.inf) * _SAMPLES_PER_SECOND)
+
     @property
     def seconds_left(self) -> float:
         """The time until `max_seconds` is up."""
-        return (self.max_seconds or math.inf) - (time.monotonic() - self.started)
+        return (self.max_seconds or math.inf) - (monotonic() - self.started)
 
 
 @dataclass
@@ -64,7 +72,8 @@ class Loop:
     `draw(rows)` makes many batches at once, as tensors with that many rows, which keeps small
     geometry calls out of the steps. `score()` judges the model on validation rows; lower is
     better. `identity` tells this run's checkpoint from another's. `replay` draws again the
-    blocks before a checkpoint, for data that comes in an order of its own.
+    blocks before a checkpoint, for data that comes in an order of its own. `block_factor`
+    enlarges the blocks, for draws with a high fixed cost.
     """
 
     model: Model
@@ -77,16 +86,18 @@ class Loop:
     learning_rate: float
     weight_decay: float = 0.0
     average: bool = True
-    validations: int = 20
     patience: int | None = None
     capture: bool = False
     replay: bool = False
+    block_factor: int = 1
 
     def __call__(self) -> None:
         parameters = [p for p in self.model.field.parameters() if p.requires_grad]
         self.device, self.ranks = parameters[0].device, self.run.ranks
         self.ranks.share(self.model.state_dict().values())
-        self.optimizer = AveragedAdamW(parameters, self.weight_decay)
+        networks = [module for module in self.model.modules() if isinstance(module, Network)]
+        matrices = [matrix for network in networks for matrix in network.matrices()]
+        self.optimizer = AveragedAdamW(parameters, self.weight_decay, matrices)
         self.best = _copy(self.model.state_dict())
         self.history = self.model.history = {
             key: [] for key in ("step", "loss", "validation_step", "validation_loss")
@@ -97,7 +108,7 @@ class Loop:
             self.update = Captured(self._update)
         rows = 2**19 if self.device.type == "cuda" else 2**15
         rows = min(rows, 32 * rows // math.prod(self.model.manifold.point_shape))
-        self.block_steps = max(1, min(64, rows // self.batch_size))
+        self.block_steps = max(1, min(64, rows // self.batch_size)) * self.block_factor
         if self.run.saved is not None:
             self._resume(*self.run.saved)
         try:
@@ -106,7 +117,7 @@ class Loop:
         except KeyboardInterrupt:
             self.history["interrupted"] = True
             warnings.warn(
-                f"Training was interrupted at step {self.step}. The result is the best model so far.",
+                f"Training was interrupted at step {self.step}. This is the best model so far.",
                 stacklevel=4,
             )
             if not self.history["validation_step"][1:] and self.step:
@@ -121,7 +132,7 @@ class Loop:
         run, history = self.run, self.history
         if self.score is not None and not history["validation_step"]:
             self._validate()
-        self.resumed_at, self.clock_started = self.done, time.monotonic()
+        self.resumed_at, self.clock_started = self.done, monotonic()
         written = -math.inf
         with tqdm(
             total=1.0,
@@ -132,12 +143,13 @@ class Loop:
             self._advance()
             while self.done < 1:
                 self._train_block()
-                due = len(history["validation_step"]) / self.validations
+                # Closer together at first, where a network can overfit a small data set.
+                due = (len(history["validation_step"]) / _VALIDATIONS) ** 2
                 if self.done >= 1 or self.score is not None and self.done >= due:
                     self._validate()
-                if self.done >= 1 or time.monotonic() - written >= run.checkpoint_seconds:
+                if self.done >= 1 or monotonic() - written >= run.checkpoint_seconds:
                     self._write_checkpoint()
-                    written = time.monotonic()
+                    written = monotonic()
                 bar.set_postfix_str(f"step {self.step}, loss {history['loss'][-1]:.4g}", False)
                 bar.update(min(self.done, 1) - bar.n)
 
@@ -147,7 +159,7 @@ class Loop:
         if self.run.steps is not None:
             done = self.step / self.run.steps if self.run.steps else 1.0
         if self.run.max_seconds is not None:
-            spent = time.monotonic() - self.clock_started
+            spent = monotonic() - self.clock_started
             # The last validation and the return have to fit in as well.
             left = self.run.seconds_left - 1.3 * self.scoring_seconds - self.run.max_seconds / 100
             share = spent / (spent + left) if left > 0 else 1.0
@@ -156,7 +168,7 @@ class Loop:
 
     def _draw_block(self, block: int) -> list[Sequence[Tensor]]:
         # Short blocks at first, since the budget may be small.
-        steps = min(self.block_steps, 2 << min(block, 6))
+        steps = min(self.block_steps, 2 * self.block_factor << min(block, 6))
         with torch.no_grad():
             tensors = self.draw(steps * self.batch_size)
         return list(zip(*(tensor.split(self.batch_size) for tensor in tensors), strict=True))
@@ -198,7 +210,7 @@ class Loop:
 
     def _validate(self) -> None:
         """Keep the current weights if they are the best, and stop when patience runs out."""
-        scores, started = self.history["validation_loss"], time.monotonic()
+        scores, started = self.history["validation_loss"], monotonic()
         with self._candidate(), self.model.evaluating(), torch.no_grad():
             if self.score is not None:
                 with stream(self.device, self.run.root, 1):
@@ -206,7 +218,7 @@ class Loop:
                 self.history["validation_step"].append(self.step)
             if self.score is None or scores[-1] <= min(scores):
                 self.best = _copy(self.model.state_dict())
-        self.scoring_seconds = max(self.scoring_seconds, time.monotonic() - started)
+        self.scoring_seconds = max(self.scoring_seconds, monotonic() - started)
         if scores and self.patience and len(scores) - scores.index(min(scores)) > self.patience:
             self.done = 1.0
 

@@ -1,10 +1,11 @@
 """bfloat16 for a network's hidden layers, and for nothing else."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
@@ -24,6 +25,7 @@ _ACTIVATIONS = {
 }
 
 
+@cache
 def has_fast_bfloat16(device: torch.device) -> bool:
     """Whether this device multiplies bfloat16 matrices in hardware."""
     if device.type == "cuda":
@@ -31,7 +33,17 @@ def has_fast_bfloat16(device: torch.device) -> bool:
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
 
 
-class HiddenBfloat16(TorchFunctionMode):
+def call_with_hidden_bfloat16(
+    module: nn.Module, function: Callable, x: Tensor, *rest: Tensor
+) -> Tensor:
+    """Call a module's `function`, with bfloat16 hidden layers if it is training and they pay."""
+    if not (module.training and has_fast_bfloat16(x.device)):
+        return function(x, *rest)
+    with _HiddenBfloat16(getattr(module, "bounded_inputs", False)):
+        return function(x, *rest)
+
+
+class _HiddenBfloat16(TorchFunctionMode):
     """Within one call of a field, runs wide linear layers and their activations in bfloat16.
 
     Autocast would also round the coordinates and Fourier phases that a network starts from, to

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 import os
+import statistics
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 import torch
@@ -15,6 +17,7 @@ from torch.utils.data import DataLoader
 
 from ..couplings import Paired
 from ..flows.flow import Flow
+from ..manifolds.base import Manifold
 from ..paths.base import Path
 from ..paths.geodesic import GeodesicPath
 from ..paths.premetric import PremetricPath
@@ -22,10 +25,10 @@ from ..solvers.integrate import exact_arithmetic
 from .data import Rows, Stream
 from .loop import Loop, Run
 from .loss import squared_errors
-from .precision import HiddenBfloat16, has_fast_bfloat16
+from .precision import call_with_hidden_bfloat16
 
 _DEFAULT_STEPS = 2000
-_VALIDATION_DRAWS = 8192
+_VALIDATION_NUMBERS = 2**21
 _PAIRING_GROUP = 256
 
 
@@ -63,11 +66,7 @@ class Trainer:
             raise ValueError(f"precision must be 'auto' or 'float32', not {self.precision!r}.")
         if self.batch_size < 1 or not 0 < self.learning_rate < math.inf:
             raise ValueError("batch_size and learning_rate must be positive.")
-        self._path = self.path or (
-            GeodesicPath(manifold)
-            if manifold.has_geodesics
-            else PremetricPath(manifold, manifold.premetric)
-        )
+        self._path, self._last_time = self.path or default_path(manifold), 1.0
 
     def fit(
         self,
@@ -105,32 +104,27 @@ class Trainer:
             self.train(rows, held, sources, run)
         return self.flow
 
-    def train(
-        self,
-        rows: Any,
-        held: Rows | None,
-        sources: Rows | None,
-        run: Run,
-        score: Callable[[], float] | None = None,
-        validations: int = 20,
-    ) -> None:
-        """Train on anything that can `draw` `Rows`, judged by `score` or by the loss on `held`."""
+    def train(self, rows: Any, held: Any, sources: Rows | None, run: Run) -> None:
+        """Train on `rows` and validate on `held`, each anything that can `draw` `Rows`."""
         weight = next(self.flow.field.parameters())
         self.device, self.dtype = weight.device, weight.dtype
         self.sources = sources and sources.map(lambda part: part.to(self.device))
         self.drawn, self.stalled = 0, 0
-        self.bfloat16 = self.precision == "auto" and has_fast_bfloat16(self.device)
         if isinstance(rows, Rows):
             rows = rows.map(lambda part: part.to(self.device))
 
+        @cache
+        def held_out_batches() -> list[Sequence[Tensor]]:
+            most = _VALIDATION_NUMBERS // math.prod(self.flow.manifold.point_shape)
+            # A small share of the work of the steps between two validations.
+            count = min(most, 2**15, 2 * self.batch_size + int(run.samples(self.batch_size) / 100))
+            parts = self._draw(held, max(2, count))
+            return list(zip(*(part.split(self.batch_size) for part in parts), strict=True))
+
         def held_out_loss() -> float:
-            assert held is not None
-            batches = zip(
-                *(part.split(self.batch_size) for part in self._draw(held, _VALIDATION_DRAWS)),
-                strict=True,
-            )
-            total = sum(self._loss(*batch) * len(batch[0]) for batch in batches)
-            return float(total / _VALIDATION_DRAWS)
+            sizes = [len(batch[0]) for batch in held_out_batches()]
+            losses = [float(self._loss(*batch)) for batch in held_out_batches()]
+            return statistics.fmean(losses, sizes)
 
         capture = getattr(self.flow.field, "capturable", False)
         with exact_arithmetic(self.device, True):
@@ -138,17 +132,17 @@ class Trainer:
                 self.flow,
                 lambda n: self._draw(rows, n),
                 self._loss,
-                score or (held and held_out_loss),
+                None if held is None else held_out_loss,
                 run,
                 rows.identity() if run.checkpoint is not None else "",
                 self.batch_size,
                 self.learning_rate,
                 self.weight_decay,
                 self.average,
-                validations,
                 self.patience,
                 capture if self.capture is None else self.capture,
                 replay=not hasattr(rows, "__len__"),
+                block_factor=4 if self._path.times_per_pair > 1 else 1,
             )()
         self.flow.history["stalled"] = self.stalled
         if self.stalled > self.drawn / 100:
@@ -165,19 +159,15 @@ class Trainer:
         rows = data.draw(-(-n // times)).map(lambda part: part.to(self.device))
         x1 = rows.points.to(self.dtype)
         x0 = self._noise(rows, x1)
-        t = torch.rand(len(x1), times, dtype=self.dtype, device=self.device)
+        t = torch.rand(len(x1), times, dtype=self.dtype, device=self.device) * self._last_time
         if times == 1:
             sample = self._path.sample(x0, x1, t[:, 0])
         else:
             sample = self._path.sample(x0[:, None], x1[:, None], t)
         x_t, u_t = (part.reshape(-1, *x1.shape[1:]) for part in sample[:2])
         t = t.flatten()
-        examples = [x_t, t, u_t, self.loss_weight(t) if self.loss_weight else torch.ones_like(t)]
-        condition = self.flow.checked_condition(rows.condition, (len(x1),))
-        if condition is not None:
-            self.flow.condition_shape = tuple(condition.shape[1:])
-            condition = condition.to(self.dtype) if condition.is_floating_point() else condition
-            examples.append(condition.repeat_interleave(times, 0))
+        condition = None if rows.condition is None else rows.condition.repeat_interleave(times, 0)
+        examples = self._examples(x_t, t, u_t, condition)
         if times == 1 and sample.valid is None:
             return examples
         order = torch.randperm(len(t), device=self.device)
@@ -187,6 +177,14 @@ class Trainer:
             if not len(order):
                 raise RuntimeError("Every path stalled. The premetric needs a nonzero gradient.")
         return [part[order[torch.arange(n, device=self.device) % len(order)]] for part in examples]
+
+    def _examples(self, x: Tensor, t: Tensor, u: Tensor, condition: Tensor | None) -> list[Tensor]:
+        examples = [x, t, u, self.loss_weight(t) if self.loss_weight else torch.ones_like(t)]
+        condition = self.flow.checked_condition(condition, (len(x),))
+        if condition is None:
+            return examples
+        self.flow.condition_shape = tuple(condition.shape[1:])
+        return [*examples, condition.to(x) if condition.is_floating_point() else condition]
 
     def _noise(self, rows: Rows, x1: Tensor) -> Tensor:
         if rows.source is not None:
@@ -207,21 +205,29 @@ class Trainer:
 
     def _field(self, *arguments: Tensor) -> Tensor:
         field = self.flow.field
-        if not (self.bfloat16 and field.training):
+        if self.precision == "float32":
             return field(*arguments)
-        with HiddenBfloat16(getattr(field, "bounded_inputs", False)):
-            return field(*arguments)
+        return call_with_hidden_bfloat16(field, field, *arguments)
+
+
+def default_path(manifold: Manifold, schedule: Callable[[Tensor], Tensor] | None = None) -> Path:
+    """Geodesics where they have a closed form, and the space's premetric where not."""
+    if manifold.has_geodesics:
+        return GeodesicPath(manifold, schedule)
+    return PremetricPath(manifold, manifold.premetric, schedule)
 
 
 def read_inputs(
-    manifold: Any, coupling: Any, data: tuple, validation: tuple, source: tuple
+    manifold: Manifold, coupling: Any, data: tuple, validation: tuple, source: tuple
 ) -> tuple[Rows | Stream, Rows | None, Rows | None]:
     """The training, validation and source rows, from (points, condition, ...) tuples."""
     rows: Rows | Stream
     if not isinstance(data[0], DataLoader):
         rows = Rows.of(manifold, "data", *data)
     elif any(part is not None for part in data[1:]):
-        raise ValueError("With a DataLoader, put conditions in its batches and weigh by its sampler.")
+        raise ValueError(
+            "With a DataLoader, put conditions in its batches and weigh by its sampler."
+        )
     else:
         rows = Stream(manifold, data[0])
     held = None if validation[0] is None else Rows.of(manifold, "validation", *validation)

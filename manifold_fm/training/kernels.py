@@ -1,0 +1,183 @@
+"""Candidate smoothing kernels, whose widths and directions follow each row's neighbours."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ..manifolds.base import Manifold
+from .data import Rows
+
+_FIXED_WIDTHS = 14
+# Round kernels, as (k, width relative to the distance of the kth neighbour).
+_ROUND = [(1, 0.3), (1, 0.8), (2, 0.6), (4, 0.25), (4, 0.6), (8, 0.6), (16, 0.6), (48, 0.6)]
+# Shaped kernels, as k: (pull towards the mean of k neighbours, multiple of their covariance).
+# A pull of a half cancels the leading bias of a kernel that has their covariance. The
+# widest ones leave the variance of a normal cluster as it is.
+_SHAPED = {
+    6: [(0.0, 0.3), (0.5, 1.0)],
+    16: [(0.0, 0.1), (0.5, 1.0), (1.0, 2.0)],
+    48: [(0.0, 0.1), (0.5, 1.0), (1.0, 2.0)],
+    300: [(0.3, 0.5), (0.6, 0.85)],
+    2000: [(0.3, 0.5), (0.6, 0.85)],
+}
+_NEIGHBOURS = 48
+_SHELL = 64
+
+
+class Kernels:
+    """Normal kernels around each of n distinct, shuffled rows, in its tangent coordinates.
+
+    The first are round, with the standard deviations `widths`, (n, R). Each of the rest has
+    `axes`, (n, S, dim, dim), along which it has the means `shifts` and the standard deviations
+    `spreads`, both (n, S, dim). Unless `adaptive`, there are only the `fixed` widths.
+    """
+
+    def __init__(self, manifold: Manifold, rows: Rows, fixed: Tensor, adaptive: bool):
+        self.manifold, self.rows, self.keys = manifold, rows, _keys(manifold, rows)
+        n, dim = len(rows), manifold.dim
+        self.widths = fixed.expand(n, -1)
+        self.axes = fixed.new_zeros(n, 0, dim, dim)
+        self.shifts = self.spreads = fixed.new_zeros(n, 0, dim)
+        self.crowding = fixed.new_zeros(n)
+        if not adaptive:
+            return
+        offsets = self._offsets(1)
+        radii = offsets.norm(dim=-1).cummax(1).values.clamp_min(fixed[0] / 10)
+        widths = [factor * (2 / dim) ** 0.5 * radii[:, min(k, n - 1)] for k, factor in _ROUND]
+        self.widths = torch.cat([self.widths, torch.stack(widths, 1)], 1)
+        self.crowding = radii[:, 1:4].log().mean(1)
+        shaped = []
+        for k, variants in _SHAPED.items():
+            # Within a random part of the rows, a few neighbours stand for many.
+            parts = max(1, min(k, n) // (_NEIGHBOURS + 1))
+            near = self._offsets(parts) if parts > 1 else offsets[:, : k + 1]
+            mean = near.mean(1, keepdim=True)
+            centred = (near - mean).double()
+            variances, axes = (p.float() for p in torch.linalg.eigh(centred.mT @ centred))
+            # Few neighbours can line up by chance, or because the data was rounded.
+            floor = near.norm(dim=-1).amax(1, keepdim=True).clamp_min(fixed[0] / 10)
+            variances = variances.clamp_min(0) / near.shape[1] + (floor / min(k, n) / parts) ** 2
+            shaped += [
+                (axes, pull * (mean @ axes)[:, 0], (multiple * variances).sqrt())
+                for pull, multiple in variants
+            ]
+        self.axes, self.shifts, self.spreads = (
+            torch.stack(part, 1) for part in zip(*shaped, strict=True)
+        )
+
+    def _offsets(self, parts: int) -> Tensor:
+        """The coordinates, (n, k, dim), of each row's k nearest within its part of the rows."""
+        offsets, k = [], min(_NEIGHBOURS + 1, len(self.keys))
+        for keys, points in zip(
+            self.keys.tensor_split(parts), self.rows.points.tensor_split(parts), strict=True
+        ):
+            blocks = zip(points.split(1024), nearest(keys, keys, k)[1].split(1024), strict=True)
+            offsets += [self._coordinates(x[:, None], points[near]) for x, near in blocks]
+        return torch.cat(offsets)
+
+    def _coordinates(self, x: Tensor, y: Tensor) -> Tensor:
+        return self.manifold.to_coordinates(x, self.manifold.offset(x, y)).float()
+
+    def groups(self, count: int) -> Tensor:
+        """Each row's group, from 0 for the most crowded share of the rows to count − 1."""
+        return self.crowding.argsort(stable=True).argsort() * count // len(self.crowding)
+
+    def gaps(self, queries: Rows) -> Tensor:
+        """How far each query's features are from the nearest row's."""
+        return nearest(self.keys, _keys(self.manifold, queries), 1)[0][:, 0]
+
+    def cover(self, rows: Rows, radii: Tensor) -> float:
+        """How many balls of these radii, in features, it takes to cover all the rows."""
+        from scipy.spatial import KDTree
+
+        tree, keys = KDTree(self.keys.numpy(), balanced_tree=False), _keys(self.manifold, rows)
+        counts = tree.query_ball_point(keys.numpy(), radii.numpy(), return_length=True)
+        return len(self.keys) * float((1 / counts.clip(1)).mean())
+
+    def densities(self, queries: Rows, groups: int, log_base: Tensor) -> tuple[Tensor, Tensor]:
+        """What each kernel of each group adds to the density, (queries, groups, R + S), and the
+        base's density. Each query's figures share an unknown factor, so that none underflows."""
+        rows, dim = self.rows, self.manifold.dim
+        assert rows.weights is not None
+        index, weight = _shells(self.keys, _keys(self.manifold, queries))
+        weight = weight * rows.weights[index]
+        if rows.labels is not None and queries.labels is not None:
+            weight = weight * (rows.labels[index] == queries.labels[:, None])
+        weight = weight / weight.sum(1, keepdim=True).clamp_min(1e-300)
+        group, tables, bases = self.groups(groups), [], []
+        size = max(1, 256 // dim)
+        for start in range(0, len(index), size):
+            block = slice(start, start + size)
+            near = index[block]
+            z = self._coordinates(rows.points[near], queries.points[block, None])
+            logs = self._log_kernels(near, z) - dim / 2 * math.log(2 * math.pi)
+            top = torch.maximum(logs.amax((1, 2)), log_base[block].float())
+            member = torch.nn.functional.one_hot(group[near], groups) * weight[block, :, None]
+            tables.append(member.mT.float() @ (logs - top[:, None, None]).clamp_min(-50).exp())
+            bases.append((log_base[block] - top).exp())
+        return torch.cat(tables).double(), torch.cat(bases)
+
+    def _log_kernels(self, near: Tensor, z: Tensor) -> Tensor:
+        dim, widths = self.manifold.dim, self.widths[near]
+        terms = z.square().sum(-1, keepdim=True) / widths.square() + 2 * dim * widths.log()
+        if not self.axes.shape[1]:
+            return -terms / 2
+        axes, shifts, spreads = self.axes[near], self.shifts[near], self.spreads[near]
+        shaped = torch.zeros_like(spreads[..., 0])
+        for j in range(dim):
+            along = sum(axes[..., i, j] * z[..., i, None] for i in range(dim)) - shifts[..., j]
+            shaped += (along / spreads[..., j]).square() + 2 * spreads[..., j].log()
+        return -torch.cat([terms, shaped], -1) / 2
+
+
+def fixed_widths(manifold: Manifold, rows: Rows) -> Tensor:
+    """Widths from under the gaps between the closest rows up to the spread of the data."""
+    points = rows.points
+    features, some = manifold.features(points), points[:512]
+
+    def lengths(others: Tensor) -> Tensor:
+        return manifold.norm(some, manifold.offset(some, others)) / math.sqrt(manifold.dim)
+
+    gaps = lengths(points[nearest(features, features[:512], 2)[1][:, 1]])
+    widest = max(float(lengths(some.roll(1, 0)).square().mean().sqrt()) * 0.6, 1e-6)
+    finest = min(max(float(gaps.quantile(0.02)) / 2, 3e-6 * widest), widest / 2)
+    steps = torch.linspace(math.log(finest), math.log(widest), _FIXED_WIDTHS, dtype=torch.float32)
+    return steps.exp()
+
+
+def nearest(keys: Tensor, queries: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """The distances and numbers, each (queries, k), of the k nearest keys."""
+    if keys.shape[1] > 16:  # Where a tree would visit every leaf.
+        blocks = queries.split(max(1, 2**22 // len(keys)))
+        found = [torch.cdist(block, keys).topk(k, largest=False) for block in blocks]
+        return torch.cat([f.values for f in found]), torch.cat([f.indices for f in found])
+    from scipy.spatial import KDTree
+
+    tree = KDTree(keys.numpy(), balanced_tree=False)
+    distances, index = tree.query(queries.numpy(), range(1, k + 1), workers=torch.get_num_threads())
+    return torch.from_numpy(distances), torch.from_numpy(index)
+
+
+def _keys(manifold: Manifold, rows: Rows) -> Tensor:
+    """Coordinates for finding neighbours, in which other labels are far away."""
+    keys = manifold.features(rows.points)
+    return (
+        keys if rows.labels is None else torch.cat([keys, 1e3 * rows.labels[:, None].to(keys)], 1)
+    )
+
+
+def _shells(keys: Tensor, queries: Tensor) -> tuple[Tensor, Tensor]:
+    """Rows, and weights with which a sum over them estimates the sum over all shuffled `keys`.
+
+    The nearest count once each, and ever farther shells are sampled ever more thinly.
+    """
+    indices, weights = [], []
+    count, reach = len(keys), queries.new_full((len(queries), 1), -1)
+    while True:
+        distances, index = nearest(keys[:count], queries, min(count, _SHELL))
+        indices.append(index)
+        weights.append((distances > reach).double() * (len(keys) / count))
+        if count <= _SHELL:
+            return torch.cat(indices, 1), torch.cat(weights, 1)
+        count, reach = max(_SHELL, count // 5), distances[:, -1:]
