@@ -232,10 +232,10 @@ def rows(*words: str) -> Iterator[Row]:
                 yield Row(label, size, own, peer, times[peer], ratio, floor, peer in wrong, fair)
 
 
-def main() -> None:
+def print_table(*words: str) -> None:
     print("| Work | Batch | Ours | Fastest peer | Its time | Ratio | To a right peer | Floor |")
     print("|---|--:|--:|---|--:|--:|--:|--:|")
-    for row in rows(*sys.argv[1:]):
+    for row in rows(*words):
         fair = row.ratio_to_right_peer
         cells = (
             row.work,
@@ -251,4 +251,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    print_table(*sys.argv[1:])

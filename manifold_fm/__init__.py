@@ -1,19 +1,25 @@
 """Flow matching on Riemannian manifolds."""
 
-from . import schedules, testing
+from . import metrics, plots, schedules, testing
 from .couplings import EntropicTransport, Independent, OptimalTransport, Paired
 from .distributions import Standard, Uniform, WrappedNormal
 from .exact.covariances import LowRank
 from .exact.gaussian import GaussianFlow
 from .exact.marginal import MarginalFlow
+from .fields.multiscale import MultiScaleField
 from .flows.flow import Flow
+from .flows.flow_map import FlowMap
 from .manifolds.base import Manifold
 from .manifolds.euclidean import Euclidean
+from .manifolds.geomstats_adapter import from_geomstats
 from .manifolds.hyperboloid import Hyperboloid
+from .manifolds.mesh import Mesh
 from .manifolds.poincare import PoincareBall
 from .manifolds.power import Power
 from .manifolds.product import Product
+from .manifolds.simplex import Simplex
 from .manifolds.so3 import SO3
+from .manifolds.spd import SPD
 from .manifolds.sphere import Sphere
 from .manifolds.torus import Torus
 from .paths.base import Path, PathSample
@@ -22,6 +28,8 @@ from .paths.geodesic import GeodesicPath
 from .paths.premetric import PremetricPath
 from .solvers.divergence import divergence
 from .solvers.integrate import integrate
+from .training.distill import distill
+from .training.fit import fit
 from .training.loss import cfm_loss
 from .training.trainer import Trainer
 
@@ -29,6 +37,7 @@ __all__ = [
     "EntropicTransport",
     "Euclidean",
     "Flow",
+    "FlowMap",
     "GaussianFlow",
     "GaussianPath",
     "GeodesicPath",
@@ -37,6 +46,8 @@ __all__ = [
     "LowRank",
     "Manifold",
     "MarginalFlow",
+    "Mesh",
+    "MultiScaleField",
     "OptimalTransport",
     "Paired",
     "Path",
@@ -46,6 +57,8 @@ __all__ = [
     "PremetricPath",
     "Product",
     "SO3",
+    "SPD",
+    "Simplex",
     "Sphere",
     "Standard",
     "Torus",
@@ -53,8 +66,13 @@ __all__ = [
     "Uniform",
     "WrappedNormal",
     "cfm_loss",
+    "distill",
     "divergence",
+    "fit",
+    "from_geomstats",
     "integrate",
+    "metrics",
+    "plots",
     "schedules",
     "testing",
 ]

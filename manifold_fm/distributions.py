@@ -173,7 +173,7 @@ class SourceData(Distribution):
             "density. Call `transport` on source points."
         )
 
-    _draw = _log_prob = log_prob = _refuse
+    _draw = _log_prob = _refuse  # type: ignore[assignment]
 
 
 def _like(tensor: Tensor) -> dict[str, Any]:

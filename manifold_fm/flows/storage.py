@@ -70,7 +70,7 @@ def load(cls: type[ModelT], path: str | os.PathLike[str], given: dict[str, Any])
             model.history = description["history"]
         except (ValueError, TypeError, LookupError, AttributeError, RuntimeError) as error:
             raise ValueError(f"Cannot load {path}: {error}") from error
-    return model
+    return model.eval()
 
 
 def _fill(module: nn.Module, weights: dict[str, Tensor], assign: bool) -> None:

@@ -10,9 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..couplings import OptimalTransport
 from ..distributions import SourceData, Standard, Uniform, WrappedNormal
-from ..fields.conditions import embedding_for
 from ..flows.charted import ChartedBase, ChartedField
 from ..flows.flow import Flow
 from ..manifolds.base import Manifold
@@ -20,12 +18,11 @@ from ..manifolds.charts import Chart
 from ..paths.base import Path
 from ..solvers.integrate import exact_arithmetic
 from .data import Rows, Stream
-from .jitter import FloorJitter, Jitter
+from .jitter import FloorJitter
 from .loop import Run
 from .randomness import stream
 from .recipe import Recipe, learns_kernels
-from .trainer import Trainer, default_path, read_inputs
-from .two_stage import TwoStageTrainer
+from .trainer import read_inputs
 
 _CPU = torch.device("cpu")
 _LOADER_PREVIEW_NUMBERS = 2**20
@@ -94,66 +91,41 @@ def fit(
         if len(rows) < 2:
             raise ValueError("data has only one distinct row, which has no density. Pass more.")
 
-        chart = None
-        if field is None and base is None and path is None:
-            others = [
-                part for part in (rows.source, sources and sources.points) if part is not None
-            ]
-            points = torch.cat(
-                [part[:_CHART_ROWS].to(rows.points) for part in (rows.points, *others)]
-            )
-            chart = manifold.chart(points)
+        is_ours = field is None and base is None and path is None
+        chart = _chart(manifold, rows, sources) if is_ours else None
         space = manifold if chart is None else chart.space
         encode = partial(_encoded, manifold, chart)
         rows, held, sources = encode(rows), held and encode(held), sources and encode(sources)
+        if chart is not None and coupling is not None:
+            coupling = _in_chart(coupling, chart)
 
-        grid = field is None and learns_kernels(space, rows)
-        known_conditions = rows.condition
+        grid, conditions = field is None and learns_kernels(space, rows), rows.condition
         if held is None and not grid and len(rows) >= 10:
             count = min(len(rows) // 10, _MOST_HELD_ROWS)
             held, rows = rows[:count], rows[count:]
         noise = _default_base(space, rows, chart is not None) if base is None else base
-        from_data = sources or (rows.source is not None and Rows(rows.source))
+        from_data = sources if rows.source is None else Rows(rows.source)
         starts = from_data.draw(512).points if from_data else noise.sample(512, dtype=torch.float64)
-        whitened = chart is not None and space.has_global_log and not (coupling or from_data)
-        recipe = Recipe(space, rows, starts.cpu(), run, worker, grid, whitened)
-        smoothed = recipe.jitter(noise, held)
-        jitter: Jitter = smoothed if loader is None else FloorJitter(smoothed, loader, encode)
-
+        straight = bool(path or coupling or from_data)
+        whitened = chart is not None and space.has_global_log and not straight
+        recipe = Recipe(space, rows, held, noise, starts.cpu(), run, worker, grid, whitened)
         run.steps = recipe.steps if steps is None else steps
-        options: dict[str, Any] = {"batch_size": recipe.batch_size, "patience": 5}
-        options["coupling"] = coupling and chart and _in_chart(coupling, chart) or coupling
-        trainer_class: type[Trainer] = Trainer
-        if field is None:
-            clock = recipe.clock(straight=bool(path or coupling or from_data))
-            conditioning = None
-            if known_conditions is not None:
-                conditioning = embedding_for(known_conditions, recipe.sizes["width"])
-            field = recipe.field(clock, conditioning)
-            path = path or default_path(space, clock)
-            options["loss_weight"] = partial(recipe.loss_weight, clock)
-            options["learning_rate"] = 1e-2
-            options["weight_decay"] = 0.0 if grid else 0.03
-            if clock.inner:
-                trainer_class = TwoStageTrainer
-                if not space.has_geodesics:
-                    # Independent pairs crowd into a premetric's valleys, and leave streaks.
-                    options["coupling"] = OptimalTransport(space)
-                options |= {"clock": clock, "reach": recipe.reach}
-        flow = Flow(space, field, SourceData(space) if from_data else noise).to(worker)
-        if held is not None and known_conditions is not None:
-            held = replace(held, condition=flow.checked_condition(held.condition, (len(held),)))
-        trainer = trainer_class(flow, path, **options)
-        examples = rows if rows.source is not None else jitter
-        checked = None if grid else held
-        if checked is not None and rows.source is None:
-            checked = FloorJitter(smoothed, checked)
-        trainer.train(examples, checked, sources, run)
 
+        base = SourceData(space) if from_data else noise
+        if field is None:
+            trainer = recipe.default_trainer(base, conditions, path, coupling, straight)
+        else:
+            trainer = recipe.trainer(Flow(space, field, base), path, coupling)
+        checked = None if grid else held
+        if rows.source is not None:  # Jitter would part a row from its pair.
+            trainer.train(rows, checked, sources, run)
+        else:
+            jitter = recipe.jitter if loader is None else FloorJitter(recipe.jitter, loader, encode)
+            trainer.train(jitter, checked and FloorJitter(jitter, checked), sources, run)
+
+        flow = inner = trainer.flow
         if chart is not None:
-            inner = flow
-            start = ChartedBase(chart, inner.base)
-            flow = Flow(manifold, ChartedField(chart, inner.field), start)
+            flow = Flow(manifold, ChartedField(chart, inner.field), ChartedBase(chart, inner.base))
             flow.history, flow.condition_shape = inner.history, inner.condition_shape
         flow.sample_like = like
         return flow.to(like.device if device is None else worker).eval()
@@ -174,6 +146,14 @@ def _tidy(manifold: Manifold, rows: Rows) -> Rows:
     rows = rows.map(lambda part: part.to(_CPU, torch.float64 if part.is_floating_point() else None))
     rows = (rows if rows.weights is None else rows[rows.weights > 0]).distinct()
     return replace(rows, points=manifold.project(rows.points))[torch.randperm(len(rows))]
+
+
+def _chart(manifold: Manifold, rows: Rows, sources: Rows | None) -> Chart | None:
+    """The chart that suits the rows and any points that they start from."""
+    parts = rows.points, rows.source, None if sources is None else sources.points
+    return manifold.chart(
+        torch.cat([p[:_CHART_ROWS].to(rows.points) for p in parts if p is not None])
+    )
 
 
 def _encoded(manifold: Manifold, chart: Chart | None, rows: Rows) -> Rows:

@@ -49,9 +49,8 @@ class Run:
         if self.ranks.rank == 0 and self.checkpoint is not None and os.path.exists(self.checkpoint):
             self.saved = files.read(self.checkpoint, _CHECKPOINT)
         self.saved = self.ranks.agree(self.saved)
-        seed = self.seed
-        if seed is None:
-            seed = self.saved[0]["seed"] if self.saved else torch.randint(2**62, ())
+        seed = self.saved[0]["seed"] if self.seed is None and self.saved else self.seed
+        seed = int(torch.randint(2**62, ())) if seed is None else seed
         self.root = self.ranks.agree(int(seed))
 
     def samples(self, batch_size: int) -> float:
@@ -141,6 +140,10 @@ class Loop:
             bar_format="{percentage:3.0f}%|{bar}| {elapsed}, {remaining} left{postfix}",
         ) as bar:
             self._advance()
+            if self.done >= 1 and not self.step and run.steps != 0:
+                warnings.warn(
+                    "max_seconds ran out before the first step. Allow more.", stacklevel=5
+                )
             while self.done < 1:
                 self._train_block()
                 # Closer together at first, where a network can overfit a small data set.
@@ -219,7 +222,9 @@ class Loop:
             if self.score is None or scores[-1] <= min(scores):
                 self.best = _copy(self.model.state_dict())
         self.scoring_seconds = max(self.scoring_seconds, monotonic() - started)
-        if scores and self.patience and len(scores) - scores.index(min(scores)) > self.patience:
+        # Early validations are close together, and the learning rate is still rising.
+        settled = self.patience is not None and bool(scores) and self.done > 0.15
+        if settled and len(scores) - scores.index(min(scores)) > (self.patience or 0):
             self.done = 1.0
 
     def _tensors(self) -> dict[str, Tensor]:

@@ -2,20 +2,26 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..couplings import OptimalTransport
 from ..fields.clock import Clock, LinearClock
-from ..fields.conditions import Features, Labels
+from ..fields.conditions import Features, Labels, embedding_for
 from ..fields.multiscale import MultiScaleField
 from ..fields.network import Network
+from ..flows.flow import Flow
 from ..manifolds.base import Manifold
+from ..paths.base import Path
 from .data import Rows
 from .jitter import KernelJitter
 from .loop import Run
 from .smoothing import fit_smoothing
+from .trainer import Trainer, default_path
+from .two_stage import TwoStageTrainer
 
 _OUTER_DEPTH = 1.4
 _DEEPEST = 13.0
@@ -36,10 +42,16 @@ def learns_kernels(space: Manifold, rows: Rows) -> bool:
 
 @dataclass
 class Recipe:
-    """Sizes for `rows`, which are distinct, shuffled points of `space`, and noise `starts`."""
+    """Sizes for `rows`, which are distinct, shuffled points of `space`.
+
+    `held` are the validation rows, `noise` is a law that covers the data, and `starts` are some
+    of the points that the flow starts from.
+    """
 
     space: Manifold
     rows: Rows
+    held: Rows | None
+    noise: Any
     starts: Tensor
     run: Run
     device: torch.device
@@ -61,10 +73,11 @@ class Recipe:
                 gaps.square().sum(-1),
             )
         )
+        self.jitter = self._smooth()
 
-    def jitter(self, base: Any, held: Rows | None) -> KernelJitter:
+    def _smooth(self) -> KernelJitter:
         """The smoothed rows. This also fixes the `depth` of the finest detail, and the plan."""
-        space, rows = self.space, self.rows
+        space, rows, held, base = self.space, self.rows, self.held, self.noise
         queries = int(min(6000, max(200, self.samples / 3000), 200 + 30_000 / space.dim))
         smoothing = fit_smoothing(space, base, rows, held, queries, background=space.dim <= 3)
         # A plain network smooths by itself, the more so the more rows and dimensions it has.
@@ -88,7 +101,33 @@ class Recipe:
         self._plan(smoothing.kernels.cover(some, radii) if self.grid else len(rows))
         return jitter
 
-    def clock(self, straight: bool) -> Clock:
+    def trainer(
+        self, flow: Flow, *parts: Any, kind: type[Trainer] = Trainer, **options: Any
+    ) -> Trainer:
+        """A trainer of `flow` with the planned batch, given its path and coupling."""
+        options |= {"batch_size": self.batch_size, "patience": 5}
+        return kind(flow.to(self.device), *parts, **options)
+
+    def default_trainer(
+        self, base: Any, conditions: Tensor | None, path: Path | None, coupling: Any, straight: bool
+    ) -> Trainer:
+        """A trainer of a new flow with the default field."""
+        space, clock = self.space, self._clock(straight)
+        embedding = None if conditions is None else embedding_for(conditions, self.sizes["width"])
+        options: dict[str, Any] = {
+            "loss_weight": partial(self._loss_weight, clock),
+            "learning_rate": 1e-2,
+            "weight_decay": 0.0 if self.grid else 0.03,
+        }
+        if clock.inner:
+            options |= {"kind": TwoStageTrainer, "clock": clock, "reach": self.reach}
+            if not space.has_geodesics:
+                # Independent pairs crowd into a premetric's valleys, and leave streaks.
+                coupling = OptimalTransport(space)
+        flow = Flow(space, self._field(clock, embedding), base)
+        return self.trainer(flow, path or default_path(space, clock), coupling, **options)
+
+    def _clock(self, straight: bool) -> Clock:
         """Both stages, or linear time where paths are to stay `straight`."""
         if straight:
             return LinearClock(self.depth)
@@ -109,6 +148,8 @@ class Recipe:
             most, batch = 2e7, 2048
         if not space.has_geodesics:  # Its paths are simulated, at several times the cost.
             most, batch = most / 6, 1024
+        if self.grid and len(self.centre) > 3:  # A fourth coordinate triples the look-ups.
+            most /= 2
         wide = space.dim > 16
         most /= 1 + wide + math.prod(space.point_shape) // 50 / 2
         wanted = max(1.5e6, wanted)
@@ -129,7 +170,7 @@ class Recipe:
             width = 128 if gpu or samples > 1e8 else 64
             self.sizes = {"width": width, "layers": 2, "grid": (log_size, 2)}
 
-    def field(self, clock: Clock, conditioning: Labels | Features | None) -> MultiScaleField:
+    def _field(self, clock: Clock, conditioning: Labels | Features | None) -> MultiScaleField:
         """The default field, with a network that is still 0 everywhere."""
         outputs = math.prod(self.space.point_shape)
         network = Network(self.centre, self.length, outputs, **self.sizes)
@@ -153,7 +194,7 @@ class Recipe:
         means = means * between / (between + (1 - between) / counts)
         return torch.cat([overall, torch.stack([means, (1 - between).expand_as(means)], 1)])
 
-    def loss_weight(self, clock: Clock, t: Tensor) -> Tensor:
+    def _loss_weight(self, clock: Clock, t: Tensor) -> Tensor:
         """Gives the errors at every scale the same say."""
         depth, rate = clock.depth(t)
         size = self.reach * (rate + 0.1 * clock.total) * torch.exp(-depth)

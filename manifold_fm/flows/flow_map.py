@@ -1,0 +1,44 @@
+"""A sampler that needs one to four network calls."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..distributions import check_count
+from ..fields.jumps import JUMPS, MOST_STEPS
+from ..solvers.integrate import exact_arithmetic
+from .model import Model
+
+
+class FlowMap(Model):
+    """What `distill` returns. It has no `log_prob`: its samples only approximate the flow's."""
+
+    def sample(
+        self,
+        n: int,
+        steps: int = 1,
+        *,
+        condition: Any = None,
+        generator: torch.Generator | None = None,
+    ) -> Tensor:
+        """n points, of shape (n, *point_shape), from `steps` network calls each."""
+        check_count(n)
+        if (steps, 0) not in JUMPS:
+            raise ValueError(
+                f"steps must be 1 to {MOST_STEPS}, but it is {steps}. For more, sample the flow."
+            )
+        chart, device = self.field.chart, self.field.table.device
+        base = self.base if chart is None else self.base.inner
+        with self.evaluating(), exact_arithmetic(device, False):
+            condition = self.checked_condition(condition, (n,))
+            points = torch.empty(n, *self.manifold.point_shape, dtype=self.dtype, device=device)
+            for rows in self.chunks(n, device):
+                count = rows.stop - rows.start
+                z = base.sample(count, generator=generator, dtype=torch.float64, device=device)
+                for index in range(int(steps)):
+                    jump = torch.full((count,), JUMPS.index((steps, index)), device=device)
+                    z = self.field(z, jump, None if condition is None else condition[rows])
+                x = z if chart is None else chart.decode(z)
+                points[rows] = self.manifold.project(x.to(self.dtype))
+        return points

@@ -1,0 +1,150 @@
+"""Distilling a flow into a flow map."""
+
+import copy
+import math
+from fractions import Fraction
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..fields.conditions import embedding_for
+from ..fields.jumps import JUMPS, Jumps
+from ..fields.jumps import K as KNOBS
+from ..fields.network import Network
+from ..flows.flow import Flow
+from ..flows.flow_map import FlowMap
+from ..manifolds.base import Manifold
+from ..solvers.integrate import exact_arithmetic
+from .data import Rows
+from .fit import training_device
+from .loop import Loop, Run
+from .precision import call_with_hidden_bfloat16
+from .randomness import stream
+from .recipe import learns_kernels
+
+_KNOTS = sorted({Fraction(i + side, k) for k, i in JUMPS for side in (0, 1)})
+_BATCH = 2048
+_DEFAULT_STEPS = 8000
+_PATHS_PER_STEP = 32
+_LOOSE: dict[str, Any] = {"rtol": 2e-2, "atol": 2e-2, "method": "bosh3"}
+
+
+def distill(
+    flow: Flow,
+    data: Any,
+    *,
+    condition: Any = None,
+    guidance: float = 1.0,
+    steps: int | None = None,
+    max_seconds: float | None = None,
+    seed: int | None = None,
+    device: torch.device | str | None = None,
+    progress: bool = True,
+) -> FlowMap:
+    """Learn to sample `flow` in 1 to 4 network calls, by regression on its own trajectories.
+
+    `data`, of shape (n, *point_shape), and its `condition` are the rows that the flow was fitted
+    to. They set the scale and the mix of conditions, and are not trained on. The map reproduces
+    the flow at the given `guidance`. The other arguments mean what they do in `fit`, and the
+    default is 8,000 steps.
+    """
+    steps = _DEFAULT_STEPS if steps is None and max_seconds is None else steps
+    run, worker = Run(steps, max_seconds, seed, progress), training_device(device)
+    if not flow.manifold.has_geodesics:
+        raise ValueError(f"distill needs closed-form geodesics, which {flow.manifold!r} lacks.")
+    with exact_arithmetic(worker, False), stream(worker, run.root, 2):
+        rows = Rows.of(flow.manifold, "data", data, condition).map(lambda part: part.to(worker))
+        rows.condition = flow.checked_condition(rows.condition, (len(rows),), guidance)
+        home = flow.device or rows.points.device
+        moved = flow if flow.device in (None, worker) else copy.deepcopy(flow).to(worker)
+        chart, space, field, base = moved.unwrapped()
+        rows.points = rows.points.double() if chart is None else chart.encode(rows.points.double())
+        teacher = Flow(space, field, base)
+        teacher.condition_shape = flow.condition_shape
+        paths, conditions = _trajectories(teacher, rows, guidance, run)
+
+        jumps = _jumps(space, rows, paths[0, :1024].double(), copy.deepcopy(chart))
+        start = moved.base if chart is None else type(moved.base)(jumps.chart, base)
+        model = FlowMap(flow.manifold, jumps, start).to(worker)
+        model.sample_like = torch.empty(0, dtype=flow.dtype)
+        spans = torch.tensor(
+            [[_KNOTS.index(Fraction(i + side, k)) for side in (0, 1)] for k, i in JUMPS],
+            device=worker,
+        )
+        # The single step is the hardest and the most used, so it gets half of the rows.
+        chances = torch.tensor([len(JUMPS) - 1.0] + [1.0] * (len(JUMPS) - 1), device=worker)
+        tolerance = KNOBS.get("hub", 0.02) * jumps.network.length
+
+        def draw(n: int) -> list[Tensor]:
+            jump = torch.multinomial(chances, n, replacement=True)
+            index = torch.randint(paths.shape[1], (n,), device=worker)
+            ends = [paths[spans[jump, side], index] for side in (0, 1)]
+            return [*ends, jump, *(part[index] for part in conditions)]
+
+        def loss(x: Tensor, target: Tensor, jump: Tensor, *condition: Tensor) -> Tensor:
+            output = call_with_hidden_bfloat16(jumps, jumps.aim, x, jump, *condition)
+            gap = space.features(jumps.land(x, output)) - space.features(target)
+            # Nearly the distance itself: a square would land between two clusters at their border.
+            return (gap.square().sum(-1) + tolerance**2).sqrt().mean()
+
+        batch = _BATCH * (8 if worker.type == "cuda" else 1)
+        with exact_arithmetic(worker, True):
+            Loop(model, draw, loss, None, run, "", batch, KNOBS.get("dlr", 4e-3), capture=True)()
+        return model.to(home if device is None else worker).eval()
+
+
+def _trajectories(
+    teacher: Flow, rows: Rows, guidance: float, run: Run
+) -> tuple[Tensor, list[Tensor]]:
+    """(knots, n, *point_shape) points along the teacher's paths, and their conditions if any."""
+    space, device = teacher.manifold, rows.points.device
+
+    def follow(n: int, times: list[float]) -> tuple[Tensor, Tensor | None]:
+        condition = rows.draw(n).condition
+        points = [teacher.base.sample(n, dtype=torch.float64, device=device)]
+        for t0, t1 in pairwise(times):
+            points.append(
+                teacher.transport(
+                    points[-1], t0, t1, condition=condition, guidance=guidance, **_LOOSE
+                )
+            )
+        return torch.stack(points).float(), condition
+
+    # Knots divide the distance travelled evenly, since a flow's own time can be far from even.
+    grid = torch.linspace(0, 1, 17, dtype=torch.float64)
+    pilot = follow(128, grid.tolist())[0]
+    travelled = space.distance(pilot[:-1], pilot[1:]).mean(1).cumsum(0).cpu() + 1e-9
+    way = (torch.cat([grid[:1], travelled / travelled[-1]]) + grid) / 2
+    times = np.interp([float(knot) for knot in _KNOTS], way.numpy(), grid.numpy()).tolist()
+
+    size = math.prod(space.point_shape)
+    wanted = (
+        _PATHS_PER_STEP * (run.steps or 4 * _DEFAULT_STEPS) * (4 if device.type == "cuda" else 1)
+    )
+    wanted, stop = min(max(wanted, 2048), 2**25 // size), 0.65 * run.seconds_left
+    pieces = [follow(min(wanted, 2048), times)]
+    while (count := sum(piece[0].shape[1] for piece in pieces)) < wanted and (
+        run.max_seconds is None or run.seconds_left > stop
+    ):
+        pieces.append(follow(min(wanted - count, count, 2**16), times))
+    paths, conditions = zip(*pieces, strict=True)
+    return torch.cat(paths, 1), [] if conditions[0] is None else [torch.cat(conditions)]
+
+
+def _jumps(space: Manifold, rows: Rows, starts: Tensor, chart: Any) -> Jumps:
+    features = space.features(starts)
+    length = math.sqrt(2 * float(features.var(0).sum()) / space.dim)
+    sizes: dict[str, Any] = {
+        "width": 256,
+        "layers": KNOBS.get("dl", 4),
+        "sharpest": KNOBS.get("ds", 4.0),
+    }
+    if learns_kernels(space, rows):
+        sizes = {"width": 128, "layers": 2, "grid": (18, KNOBS.get("dw", 3))}
+    network = Network(features.mean(0), length, 1 + math.prod(space.point_shape), **sizes)
+    conditioning = None if rows.condition is None else embedding_for(rows.condition, network.width)
+    size = float(space.flatten(starts).var(0).mean().sqrt())
+    return Jumps(space, network, space.mean(rows.points), size, conditioning, chart)

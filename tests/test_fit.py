@@ -1,0 +1,174 @@
+"""What `fit` learns, against densities that are known."""
+
+import math
+
+import pytest
+import torch
+from networks import MLP, PlainSphere, fibonacci_sphere, two_caps
+from spaces import random_points
+from torch import distributions
+from torch.utils.data import DataLoader
+
+import manifold_fm as mfm
+
+LINE, PLANE, SPHERE = mfm.Euclidean(1), mfm.Euclidean(2), mfm.Sphere(2)
+QUIET = {"seed": 0, "progress": False}
+LOOSE = {"rtol": 2e-3, "atol": 2e-3}
+
+
+def mass(flow, truth, centre, scale):
+    """∫p over a two- or three-dimensional space, as 1 + ∫(p − truth) on a quasi-random cloud."""
+    space = flow.manifold
+    cube = torch.quasirandom.SobolEngine(space.dim, scramble=True, seed=0).draw(4096).double()
+    z = torch.special.ndtri(cube.clamp(1e-9, 1 - 1e-9)) * scale
+    v = space.from_coordinates(centre, z)
+    log_cloud = distributions.Normal(0, scale).log_prob(z).sum(1) - space.log_det_exp(centre, v)
+    x = space.exp(centre, v)
+    inside = space.before_cut_locus(centre, v) & space.contains(x, 1e-9)
+    excess = flow.log_prob(x[inside], **LOOSE).exp() - truth.log_prob(x[inside]).exp()
+    return 1 + ((excess / log_cloud[inside].exp()).sum() / len(z)).item()
+
+
+@pytest.mark.parametrize(
+    "space",
+    [
+        PLANE,
+        SPHERE,
+        mfm.Hyperboloid(2, -0.5),
+        mfm.PoincareBall(2),
+        mfm.Torus(2),
+        mfm.SO3(),
+        mfm.SPD(2),
+        mfm.SPD(2, "log-euclidean"),
+        mfm.Simplex(2),
+        mfm.Product(mfm.Sphere(1), LINE, weights=(2, 0.5)),
+        mfm.Power(mfm.Torus(1), 2),
+        PlainSphere(),
+    ],
+    ids=repr,
+)
+def test_a_trained_density_is_close_integrates_to_one_and_is_saved(space, tmp_path):
+    centre = random_points(SPHERE if isinstance(space, PlainSphere) else space, 1)[0]
+    if isinstance(space, mfm.Simplex):
+        centre = torch.full((3,), 1 / 3, dtype=torch.float64)
+    truth = mfm.WrappedNormal(space, centre, 0.2)
+    flow = mfm.fit(truth.sample(1500), space, steps=300, **QUIET)
+    test = truth.sample(300)
+    assert (truth.log_prob(test) - flow.log_prob(test, **LOOSE)).mean() < 0.15
+    if space.log_volume is not None and space.dim == 2 and space.point_shape == (3,):
+        # The uniform base leaves a thin floor everywhere, which only a whole grid counts.
+        points = fibonacci_sphere(8000)
+        points = points if space is SPHERE else points.square()
+        total = flow.log_prob(points, **LOOSE).exp().mean().item() * math.exp(space.log_volume)
+    else:
+        total = mass(flow, truth, centre, 0.5)
+    assert total == pytest.approx(1, abs=0.01)
+    flow.save(tmp_path / "m")
+    again = mfm.Flow.load(tmp_path / "m", manifold=space)
+    assert torch.equal(again.log_prob(test[:9], steps=3), flow.log_prob(test[:9], steps=3))
+
+
+def test_means_in_the_hundreds_and_variances_over_four_decades():
+    means, scales = torch.tensor([[300.0, -200], [500, 100]]), torch.tensor([[0.1, 0.1], [10, 10]])
+    parts = distributions.Independent(distributions.Normal(means, scales), 1)
+    truth = distributions.MixtureSameFamily(distributions.Categorical(torch.ones(2)), parts)
+    flow = mfm.fit(truth.sample((10_000,)), PLANE, **QUIET)
+    test = truth.sample((3000,))
+    assert (truth.log_prob(test) - flow.log_prob(test, **LOOSE)).mean() < 0.05
+
+
+@pytest.fixture(scope="module")
+def hyperbolic():
+    torch.manual_seed(0)
+    ball = mfm.PoincareBall(2)
+    data = mfm.WrappedNormal(ball, [0.5, 0.2], [0.3, 1.0]).sample(500)
+    return mfm.fit(data, ball, steps=150, **QUIET), data
+
+
+def test_solving_in_the_chart_equals_solving_on_the_manifold(hyperbolic):
+    flow, data = hyperbolic
+    direct = mfm.Flow(flow.manifold, lambda x, t: flow.field(x, t), flow.base)
+    torch.testing.assert_close(
+        direct.log_prob(data[:20]), flow.log_prob(data[:20]), atol=5e-3, rtol=0
+    )
+
+
+def test_default_tolerances_hold_on_a_sharp_model():
+    centres = mfm.Uniform(SPHERE).sample(100).repeat(10, 1)
+    data = SPHERE.project(centres + 1e-3 * torch.randn(1000, 3))
+    flow, x0 = mfm.fit(data, SPHERE, steps=600, **QUIET), mfm.Uniform(SPHERE).sample(100)
+    tight = {"rtol": 1e-7, "atol": 1e-7}
+    assert (flow.log_prob(data[:100]) - flow.log_prob(data[:100], **tight)).abs().max() < 5e-3
+    assert SPHERE.distance(flow.transport(x0), flow.transport(x0, **tight)).max() < 1e-3
+
+
+@pytest.mark.parametrize("kind", ["few", "duplicated", "rounded"])
+def test_the_defaults_do_not_memorise(kind):
+    data, log_prob = two_caps(3000 if kind == "rounded" else 100)
+    if kind == "duplicated":
+        data = data.repeat(30, 1)
+    if kind == "rounded":
+        data = SPHERE.from_latlon(*(3 * (angle / 3).round() for angle in SPHERE.to_latlon(data)))
+    flow, test = mfm.fit(data, SPHERE, steps=1000, **QUIET), two_caps(1000)[0]
+    assert (log_prob(test) - flow.log_prob(test, **LOOSE)).mean() < 0.3
+    assert mfm.metrics.memorisation(SPHERE, flow.sample(1000, **LOOSE), data, test).closer < 0.62
+
+
+@pytest.mark.parametrize("dim", [10, 100])
+def test_high_dimensions_beat_the_best_normal(dim):
+    means = torch.stack([torch.full((dim,), 40.0), torch.full((dim,), 42.0)])
+    scales = torch.tensor([[0.5], [1.5]]).expand(2, dim)
+    parts = distributions.Independent(distributions.Normal(means, scales), 1)
+    truth = distributions.MixtureSameFamily(distributions.Categorical(torch.ones(2)), parts)
+    data, test = truth.sample((4000,)), truth.sample((40,))
+    flow = mfm.fit(data, mfm.Euclidean(dim), steps=400, **QUIET)
+    normal = distributions.MultivariateNormal(data.mean(0), data.T.cov())
+    best = (truth.log_prob(test) - normal.log_prob(test)).mean()
+    assert (truth.log_prob(test) - flow.log_prob(test, rtol=1e-2, atol=1e-2)).mean() < best / 2
+
+
+def test_points_at_the_edge_of_the_ball_and_zeros_in_a_simplex():
+    edge = 0.99999 * mfm.Uniform(mfm.Sphere(9)).sample(100)
+    edge[20:] *= torch.rand(80, 1)
+    shares = distributions.Dirichlet(torch.ones(4)).sample((100,)) * (torch.rand(100, 4) > 0.1)
+    shares = shares / shares.sum(1, keepdim=True)
+    for space, data in ((mfm.PoincareBall(10), edge), (mfm.Simplex(3), shares)):
+        flow = mfm.fit(data, space, steps=60, **QUIET)
+        assert flow.log_prob(data, **LOOSE).isfinite().all()
+        assert space.contains(flow.sample(200)).all()
+
+
+def test_a_seed_fixes_the_model_and_no_global_state_changes():
+    data, state = two_caps(200)[0], torch.get_rng_state()
+    first, second, other = (
+        mfm.fit(data, SPHERE, steps=30, seed=s, progress=False, device="cpu") for s in (1, 1, 2)
+    )
+    assert torch.equal(state, torch.get_rng_state())
+    torch.testing.assert_close(first.state_dict(), second.state_dict(), rtol=0, atol=0)
+    assert not torch.equal(first.field.network.last.weight, other.field.network.last.weight)
+
+
+def test_weights_count_like_copies():
+    data = torch.cat([torch.randn(200, 1) - 5, torch.randn(200, 1) + 5, torch.tensor([[1e4]])])
+    flow = mfm.fit(data, LINE, weights=[1] * 200 + [3] * 200 + [0], steps=400, **QUIET)
+    samples = flow.sample(3000, **LOOSE)
+    assert (samples > 0).float().mean().item() == pytest.approx(0.75, abs=0.04)
+    assert samples.max() < 50
+
+
+def test_a_users_network_on_unscaled_data():
+    data = 20 + 3 * torch.randn(1000, 1)
+    samples = mfm.fit(data, LINE, field=MLP(1), steps=200, **QUIET).sample(3000)
+    assert (samples.mean().item(), samples.std().item()) == pytest.approx((20, 3), abs=0.4)
+
+
+def test_an_endless_loader(monkeypatch):
+    class Endless(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            while True:
+                yield two_caps(1024)[0]
+
+    monkeypatch.setattr("manifold_fm.training.fit._LOADER_PREVIEW_NUMBERS", 6000)
+    flow = mfm.fit(DataLoader(Endless(), batch_size=None), SPHERE, steps=400, **QUIET)
+    test, log_prob = two_caps(500)
+    assert (log_prob(test) - flow.log_prob(test, **LOOSE)).mean() < 0.1
