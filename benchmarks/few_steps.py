@@ -31,7 +31,10 @@ def report(name, args):
         base, full, again, *few = (mfm.metrics.squared_mmd(space, x, train, width) for x in samples)
         cells = " | ".join(f"{(value - full) / base:+.2%}" for value in (*few, again))
         ratio = times["full"] / times["one"]
-        print(f"| {name} | {width} | {base:.2g} | {cells} | {ratio:.0f}× | {seconds:.0f} s |")
+        print(
+            f"| {name} | {width} | {base:.2g} | {cells} | {ratio:.0f}× | {seconds:.0f} s |",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

@@ -12,10 +12,11 @@ from .network import Network
 MOST_STEPS = 4
 JUMPS = [(steps, index) for steps in range(1, MOST_STEPS + 1) for index in range(steps)]
 """Jump (k, i) goes from i/k to (i + 1)/k of the way along the flow."""
+_DEPTH = 2.5
 
 
 class Jumps(Stored, nn.Module):
-    """X(x) = exp(y, a · log(y, x)), where the network gives a destination y and a number a.
+    """X(x) = exp(y, a · log(y, x) + v), for a destination y, number a and tangent v that it gives.
 
     A flow draws whole regions to a point. Naming the point is far easier than naming the
     displacement, which has to cancel x exactly. Points are those of `chart.space`, if given.
@@ -42,7 +43,7 @@ class Jumps(Stored, nn.Module):
 
     def forward(self, x: Tensor, jump: Tensor, condition: Tensor | None = None) -> Tensor:
         """Where (n, *point_shape) points land, after the jumps with these numbers in `JUMPS`."""
-        return self.land(x, self.aim(x, jump, condition))
+        return self.land(x, self.aim(x, jump, condition))[0]
 
     def aim(self, x: Tensor, jump: Tensor, condition: Tensor | None = None) -> Tensor:
         """The network's output."""
@@ -50,17 +51,13 @@ class Jumps(Stored, nn.Module):
         if self.conditioning is not None:
             extra, label = self.conditioning(condition, (len(x),))
             embedding, salt = embedding + extra, jump + len(JUMPS) * label
-        depth = torch.full_like(jump, K.get("jd", 2.5), dtype=x.dtype)
+        depth = torch.full_like(jump, _DEPTH, dtype=x.dtype)
         return self.network(self.space.features(x), depth, jump == 0, embedding, salt)
 
-    def land(self, x: Tensor, output: Tensor) -> Tensor:
-        """The points that the network's output stands for."""
+    def land(self, x: Tensor, output: Tensor) -> tuple[Tensor, Tensor]:
+        """The landing points and the destinations that the network's output stands for."""
         space, output = self.space, output.to(x)
-        y = space.project(self.anchor.to(x) + self.size * output[:, 1:].reshape(x.shape))
-        return space.exp(y, space.per_point(output[:, 0]) * space.log(y, x))
-
-
-import json
-import os
-
-K = json.loads(os.environ.get("KNOBS", "{}"))
+        aim, v = (self.size * part.reshape(x.shape) for part in output[:, 1:].chunk(2, 1))
+        y = space.project(self.anchor.to(x) + aim)
+        v = space.per_point(output[:, 0]) * space.log(y, x) + space.to_tangent(y, v)
+        return space.exp(y, v), y

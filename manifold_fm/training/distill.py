@@ -12,7 +12,6 @@ from torch import Tensor
 
 from ..fields.conditions import embedding_for
 from ..fields.jumps import JUMPS, Jumps
-from ..fields.jumps import K as KNOBS
 from ..fields.network import Network
 from ..flows.flow import Flow
 from ..flows.flow_map import FlowMap
@@ -27,9 +26,9 @@ from .recipe import learns_kernels
 
 _KNOTS = sorted({Fraction(i + side, k) for k, i in JUMPS for side in (0, 1)})
 _BATCH = 2048
-_DEFAULT_STEPS = 8000
+_DEFAULT_STEPS = 5000
 _PATHS_PER_STEP = 32
-_LOOSE: dict[str, Any] = {"rtol": 2e-2, "atol": 2e-2, "method": "bosh3"}
+_LOOSE: dict[str, Any] = {"rtol": 1e-2, "atol": 1e-2, "method": "bosh3"}
 
 
 def distill(
@@ -49,7 +48,7 @@ def distill(
     `data`, of shape (n, *point_shape), and its `condition` are the rows that the flow was fitted
     to. They set the scale and the mix of conditions, and are not trained on. The map reproduces
     the flow at the given `guidance`. The other arguments mean what they do in `fit`, and the
-    default is 8,000 steps.
+    default is 5,000 steps.
     """
     steps = _DEFAULT_STEPS if steps is None and max_seconds is None else steps
     run, worker = Run(steps, max_seconds, seed, progress), training_device(device)
@@ -76,23 +75,33 @@ def distill(
         )
         # The single step is the hardest and the most used, so it gets half of the rows.
         chances = torch.tensor([len(JUMPS) - 1.0] + [1.0] * (len(JUMPS) - 1), device=worker)
-        tolerance = KNOBS.get("hub", 0.02) * jumps.network.length
+        tolerance = 0.02 * jumps.network.length
 
         def draw(n: int) -> list[Tensor]:
             jump = torch.multinomial(chances, n, replacement=True)
             index = torch.randint(paths.shape[1], (n,), device=worker)
             ends = [paths[spans[jump, side], index] for side in (0, 1)]
-            return [*ends, jump, *(part[index] for part in conditions)]
+            return [*ends, paths[-1, index], jump, *(part[index] for part in conditions)]
 
-        def loss(x: Tensor, target: Tensor, jump: Tensor, *condition: Tensor) -> Tensor:
+        def loss(
+            x: Tensor, target: Tensor, end: Tensor, jump: Tensor, *condition: Tensor
+        ) -> Tensor:
             output = call_with_hidden_bfloat16(jumps, jumps.aim, x, jump, *condition)
-            gap = space.features(jumps.land(x, output)) - space.features(target)
+            landing, destination = jumps.land(x, output)
+            # Left free, the destination wanders round a compact space and training falls apart.
+            return gap(landing, target) + 0.3 * gap(destination, end)
+
+        def gap(x: Tensor, y: Tensor) -> Tensor:
             # Nearly the distance itself: a square would land between two clusters at their border.
-            return (gap.square().sum(-1) + tolerance**2).sqrt().mean()
+            return (
+                ((space.features(x) - space.features(y)).square().sum(-1) + tolerance**2)
+                .sqrt()
+                .mean()
+            )
 
         batch = _BATCH * (8 if worker.type == "cuda" else 1)
         with exact_arithmetic(worker, True):
-            Loop(model, draw, loss, None, run, "", batch, KNOBS.get("dlr", 4e-3), capture=True)()
+            Loop(model, draw, loss, None, run, "", batch, 4e-3, capture=True)()
         return model.to(home if device is None else worker).eval()
 
 
@@ -137,14 +146,11 @@ def _trajectories(
 def _jumps(space: Manifold, rows: Rows, starts: Tensor, chart: Any) -> Jumps:
     features = space.features(starts)
     length = math.sqrt(2 * float(features.var(0).sum()) / space.dim)
-    sizes: dict[str, Any] = {
-        "width": 256,
-        "layers": KNOBS.get("dl", 4),
-        "sharpest": KNOBS.get("ds", 4.0),
-    }
+    sizes: dict[str, Any] = {"layers": 6, "waves": 32 * (space.dim <= 3), "sharpest": 4.0}
+    sizes["width"] = 128 if space.dim <= 16 else 256
     if learns_kernels(space, rows):
-        sizes = {"width": 128, "layers": 2, "grid": (18, KNOBS.get("dw", 3))}
-    network = Network(features.mean(0), length, 1 + math.prod(space.point_shape), **sizes)
+        sizes = {"width": 128, "layers": 2, "grid": (18, 3)}
+    network = Network(features.mean(0), length, 1 + 2 * math.prod(space.point_shape), **sizes)
     conditioning = None if rows.condition is None else embedding_for(rows.condition, network.width)
     size = float(space.flatten(starts).var(0).mean().sqrt())
     return Jumps(space, network, space.mean(rows.points), size, conditioning, chart)
