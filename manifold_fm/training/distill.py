@@ -26,6 +26,7 @@ from .recipe import learns_kernels
 
 _KNOTS = sorted({Fraction(i + side, k) for k, i in JUMPS for side in (0, 1)})
 _BATCH = 2048
+_COMPARED = 768
 _DEFAULT_STEPS = 5000
 _PATHS_PER_STEP = 32
 _LOOSE: dict[str, Any] = {"rtol": 1e-2, "atol": 1e-2, "method": "bosh3"}
@@ -73,12 +74,13 @@ def distill(
             [[_KNOTS.index(Fraction(i + side, k)) for side in (0, 1)] for k, i in JUMPS],
             device=worker,
         )
-        # The single step is the hardest and the most used, so it gets half of the rows.
-        chances = torch.tensor([len(JUMPS) - 1.0] + [1.0] * (len(JUMPS) - 1), device=worker)
-        tolerance = 0.02 * jumps.network.length
+        batch, length = _BATCH * (8 if worker.type == "cuda" else 1), jumps.network.length
+        mismatch = _Mismatch(space.features(paths[-1, :2048]))
 
         def draw(n: int) -> list[Tensor]:
-            jump = torch.multinomial(chances, n, replacement=True)
+            jump = torch.randint(1, len(JUMPS), (n,), device=worker)
+            # The single step is the hardest and the most used, so it gets half of each batch.
+            jump.view(-1, batch)[:, : batch // 2] = 0
             index = torch.randint(paths.shape[1], (n,), device=worker)
             ends = [paths[spans[jump, side], index] for side in (0, 1)]
             return [*ends, paths[-1, index], jump, *(part[index] for part in conditions)]
@@ -88,21 +90,42 @@ def distill(
         ) -> Tensor:
             output = call_with_hidden_bfloat16(jumps, jumps.aim, x, jump, *condition)
             landing, destination = jumps.land(x, output)
+            landing, target, destination, end = map(
+                space.features, (landing, target, destination, end)
+            )
             # Left free, the destination wanders round a compact space and training falls apart.
-            return gap(landing, target) + 0.3 * gap(destination, end)
+            errors = gap(landing, target) + 0.3 * gap(destination, end)
+            return errors + 0.1 * length * mismatch(landing[:_COMPARED], target[:_COMPARED])
 
         def gap(x: Tensor, y: Tensor) -> Tensor:
             # Nearly the distance itself: a square would land between two clusters at their border.
-            return (
-                ((space.features(x) - space.features(y)).square().sum(-1) + tolerance**2)
-                .sqrt()
-                .mean()
-            )
+            return ((x - y).square().sum(-1) + (0.02 * length) ** 2).sqrt().mean()
 
-        batch = _BATCH * (8 if worker.type == "cuda" else 1)
         with exact_arithmetic(worker, True):
             Loop(model, draw, loss, None, run, "", batch, 4e-3, capture=True)()
         return model.to(home if device is None else worker).eval()
+
+
+class _Mismatch:
+    """MMD² between two paired batches of features, up to a constant, at a fine scale of the data.
+
+    Regression alone draws uncertain points to the middle of a cluster, and so makes it too sharp.
+    """
+
+    def __init__(self, features: Tensor):
+        self.centre = features.mean(0)
+        self.width = float(torch.pdist(features).quantile(0.004)) / 2 + 1e-6
+        self.typical = float(self._mean_kernel(features, features)) + 1e-6
+
+    def _mean_kernel(self, x: Tensor, y: Tensor) -> Tensor:
+        x, y = ((part - self.centre) / self.width for part in (x, y))
+        halves = [part.square().sum(1) / 2 for part in (x, y)]
+        logs = torch.addmm(-halves[0][:, None] - halves[1], x, y.T)
+        kernel = logs.clamp(-20, 0).exp()
+        return (kernel.sum() - kernel.diagonal().sum()) / (len(x) * (len(x) - 1))
+
+    def __call__(self, x: Tensor, y: Tensor) -> Tensor:
+        return (self._mean_kernel(x, x) - 2 * self._mean_kernel(x, y)) / self.typical
 
 
 def _trajectories(
