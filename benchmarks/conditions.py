@@ -36,9 +36,7 @@ def straightness():
     sphere = mfm.Sphere(2)
     uniform = mfm.Uniform(sphere)
     points = torch.cat([mfm.WrappedNormal(sphere, c, 0.15).sample(1000) for c in uniform.sample(8)])
-    print(
-        "| Coupling | Path length / distance | Euler steps for an error of 0.02 |\n|---|---|---|"
-    )
+    print("| Coupling | Path length / distance | Euler steps for an error of 0.02 |\n|---|---|---|")
     for coupling in (
         mfm.Independent(),
         mfm.OptimalTransport(sphere),

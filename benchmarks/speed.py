@@ -78,11 +78,11 @@ def training_step(args):
             trained[who] = network = copy.deepcopy(start)
             if who == "peer":
                 return peer.train(network, points, batch, steps=steps, rate=2e-3)
+            network.capturable = True
             options = {
                 "batch_size": batch,
                 "learning_rate": 2e-3,
                 "precision": who,
-                "capture": True,
             }
             mfm.Trainer(mfm.Flow(SPHERE, network), **options).fit(
                 points, steps=steps, progress=False

@@ -13,21 +13,20 @@ QUIET = {"seed": 0, "progress": False}
 
 
 @pytest.mark.parametrize("space", SPACES, ids=repr)
-def test_the_gpu_agrees_with_the_cpu(space):
+@pytest.mark.parametrize("capture", [False, True])
+def test_the_gpu_agrees_with_the_cpu(space, capture):
     data = random_points(space, 200)
     mfm.testing.check_manifold(space, data.cuda())
-    flow = mfm.fit(data.cuda(), space, steps=20, **QUIET)
+    flow = mfm.fit(data.cuda(), space, steps=20, capture=capture, **QUIET)
     assert flow.sample(3).is_cuda and not flow.log_prob(data[:3]).is_cuda
     on_cpu = copy.deepcopy(flow).cpu().log_prob(data[:20])
     torch.testing.assert_close(flow.log_prob(data[:20].cuda()).cpu(), on_cpu, atol=1e-2, rtol=0)
 
 
-def test_fit_uses_the_gpu_and_returns_to_the_data():
+def test_fit_on_the_gpu_learns_from_data_on_the_cpu():
     data, log_prob = two_caps(2000)
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    flow = mfm.fit(data, SPHERE, steps=500, **QUIET)
-    assert torch.cuda.max_memory_allocated() > before and not flow.sample(1).is_cuda
+    flow = mfm.fit(data, SPHERE, steps=500, device="cuda", **QUIET)
+    assert flow.sample(1).is_cuda
     test = two_caps(500)[0]
     assert (log_prob(test) - flow.log_prob(test)).mean() < 0.1
 
@@ -36,18 +35,21 @@ def test_a_captured_step_is_the_eager_step():
     data, field, weights = two_caps(200)[0].cuda(), MLP(3).cuda(), []
     for capture in (False, True):
         flow = mfm.Flow(SPHERE, copy.deepcopy(field))
-        trainer = mfm.Trainer(flow, capture=capture, precision="float32")
+        flow.field.capturable = capture
+        trainer = mfm.Trainer(flow, precision="float32")
         weights.append(trainer.fit(data, steps=40, **QUIET).state_dict())
     torch.testing.assert_close(*weights, atol=1e-4, rtol=1e-3)
 
 
 def test_a_field_that_waits_on_the_host_is_not_captured():
     class Waiting(MLP):
+        capturable = True
+
         def forward(self, x, t):
             return super().forward(x, t) * float(t.max() >= 0)
 
     flow = mfm.Flow(SPHERE, Waiting(3).cuda())
-    history = mfm.Trainer(flow, capture=True).fit(two_caps(200)[0], steps=200, **QUIET).history
+    history = mfm.Trainer(flow).fit(two_caps(200)[0], steps=200, **QUIET).history
     assert history["loss"][-1] < history["loss"][0]
 
 

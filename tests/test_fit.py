@@ -93,6 +93,12 @@ def test_solving_in_the_chart_equals_solving_on_the_manifold(hyperbolic):
     )
 
 
+def test_a_far_outlier_has_a_low_and_finite_likelihood(hyperbolic):
+    flow = mfm.fit(torch.randn(200, 2), PLANE, steps=50, **QUIET)
+    assert -math.inf < flow.log_prob([1e6, -1e6]) < -1e6
+    assert -math.inf < hyperbolic[0].log_prob([0.0, -1 + 1e-12]) < -30
+
+
 def test_default_tolerances_hold_on_a_sharp_model():
     centres = mfm.Uniform(SPHERE).sample(100).repeat(10, 1)
     data = SPHERE.project(centres + 1e-3 * torch.randn(1000, 3))

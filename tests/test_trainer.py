@@ -126,6 +126,13 @@ def test_a_non_finite_loss_names_the_step_and_keeps_finite_weights():
     assert all(p.isfinite().all() for p in field.parameters())
 
 
+def test_a_non_finite_validation_loss_is_an_error():
+    flow = mfm.Flow(LINE, MLP(1))
+    flow.field.register_forward_hook(lambda module, _, out: out if module.training else out / 0)
+    with pytest.raises(RuntimeError, match="validation loss is not finite at step 0"):
+        mfm.Trainer(flow).fit(torch.randn(9, 1), validation=torch.randn(9, 1), **QUIET)
+
+
 def test_ctrl_c_returns_the_model_so_far():
     def interrupt(x):
         raise KeyboardInterrupt

@@ -29,7 +29,6 @@ class MultiScaleField(Stored, nn.Module):
     """
 
     solve_dtype = torch.float64
-    capturable = True
     bounded_inputs = True
     normals: Tensor | None
 

@@ -136,7 +136,7 @@ class _Solve:
     ) -> tuple[Tensor, Tensor]:
         check_count(n)
         flow = self.flow
-        dtype, device = dtype or flow.dtype, flow.device
+        dtype, device = dtype or flow.dtype, flow.device or getattr(self.base, "device", None)
         with flow.evaluating(), exact_arithmetic(device or torch.device("cpu"), differentiable):
             condition = flow.checked_condition(condition, (n,), self.guidance)
             points = torch.empty(n, *flow.manifold.point_shape, dtype=dtype, device=device)

@@ -52,13 +52,15 @@ def distill(
     default is 5,000 steps.
     """
     steps = _DEFAULT_STEPS if steps is None and max_seconds is None else steps
-    run, worker = Run(steps, max_seconds, seed, progress), training_device(device)
+    run, worker = (
+        Run(steps, max_seconds, seed, progress),
+        training_device(device or flow.device, data),
+    )
     if not flow.manifold.has_geodesics:
         raise ValueError(f"distill needs closed-form geodesics, which {flow.manifold!r} lacks.")
     with exact_arithmetic(worker, False), stream(worker, run.root, 2):
         rows = Rows.of(flow.manifold, "data", data, condition).map(lambda part: part.to(worker))
         rows.condition = flow.checked_condition(rows.condition, (len(rows),), guidance)
-        home = flow.device or rows.points.device
         moved = flow if flow.device in (None, worker) else copy.deepcopy(flow).to(worker)
         chart, space, field, base = moved.unwrapped()
         rows.points = rows.points.double() if chart is None else chart.encode(rows.points.double())
@@ -69,7 +71,7 @@ def distill(
         jumps = _jumps(space, rows, paths[0, :1024].double(), copy.deepcopy(chart))
         start = moved.base if chart is None else type(moved.base)(jumps.chart, base)
         model = FlowMap(flow.manifold, jumps, start).to(worker)
-        model.sample_like = torch.empty(0, dtype=flow.dtype)
+        model.sample_like = torch.empty(0, dtype=flow.dtype, device=worker)
         spans = torch.tensor(
             [[_KNOTS.index(Fraction(i + side, k)) for side in (0, 1)] for k, i in JUMPS],
             device=worker,
@@ -95,15 +97,25 @@ def distill(
             )
             # Left free, the destination wanders round a compact space and training falls apart.
             errors = gap(landing, target) + 0.3 * gap(destination, end)
-            return errors + 0.1 * length * mismatch(landing[:_COMPARED], target[:_COMPARED])
+            return errors + 0.3 * length * mismatch(landing[:_COMPARED], target[:_COMPARED])
 
         def gap(x: Tensor, y: Tensor) -> Tensor:
             # Nearly the distance itself: a square would land between two clusters at their border.
             return ((x - y).square().sum(-1) + (0.02 * length) ** 2).sqrt().mean()
 
         with exact_arithmetic(worker, True):
-            Loop(model, draw, loss, None, run, "", batch, 4e-3, capture=True)()
-        return model.to(home if device is None else worker).eval()
+            Loop(
+                model,
+                draw,
+                loss,
+                None,
+                run,
+                "",
+                batch,
+                4e-3,
+                capture=getattr(field, "capturable", False),
+            )()
+        return model.eval()
 
 
 class _Mismatch:

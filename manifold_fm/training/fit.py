@@ -42,6 +42,7 @@ def fit(
     max_seconds: float | None = None,
     seed: int | None = None,
     device: torch.device | str | None = None,
+    capture: bool = False,
     progress: bool = True,
     field: nn.Module | None = None,
     base: Any = None,
@@ -63,8 +64,8 @@ def fit(
         steps: The number of training steps. By default it follows the data.
         max_seconds: A bound on the whole call. It also allows more steps than the default.
         seed: Without `max_seconds`, a seed gives the same model each time on one CPU machine.
-        device: Where to train and keep the flow. By default a GPU is used if there is one, and
-            the flow returns to the device of `data`.
+        device: Where to train and keep the flow. By default, where `data` is.
+        capture: On a GPU, replay training and solver steps as CUDA graphs.
         field, base, path: Your own parts, in the manifold's stored coordinates.
         coupling: How noise is paired with data, such as `OptimalTransport(manifold)`.
         source, source_condition: Rows, and their labels, to start from in place of noise. Such a
@@ -74,7 +75,7 @@ def fit(
     if not isinstance(manifold, Manifold):
         raise ValueError("Call fit(data, manifold), with a manifold such as Sphere(2) second.")
     run = Run(steps, max_seconds, seed, progress, checkpoint, checkpoint_seconds)
-    worker = training_device(device)
+    worker = training_device(device, data)
     with exact_arithmetic(_CPU, False), stream(worker, run.root, 2):
         given, held, sources = read_inputs(
             manifold,
@@ -116,6 +117,8 @@ def fit(
             trainer = recipe.default_trainer(base, conditions, path, coupling, straight)
         else:
             trainer = recipe.trainer(Flow(space, field, base), path, coupling)
+        if capture:
+            trainer.flow.field.capturable = True
         checked = None if grid else held
         if rows.source is not None:  # Jitter would part a row from its pair.
             trainer.train(rows, checked, sources, run)
@@ -128,17 +131,15 @@ def fit(
             flow = Flow(manifold, ChartedField(chart, inner.field), ChartedBase(chart, inner.base))
             flow.history, flow.condition_shape = inner.history, inner.condition_shape
         flow.sample_like = like
-        return flow.to(like.device if device is None else worker).eval()
+        return flow.to(worker).eval()
 
 
-def training_device(device: torch.device | str | None) -> torch.device:
-    """The device asked for, or else this process's GPU, or else the CPU."""
-    if device is not None:
-        return torch.device(device)
-    if not torch.cuda.is_available():
-        return _CPU
-    rank = os.environ.get("LOCAL_RANK", torch.cuda.current_device())
-    return torch.device("cuda", int(rank) % torch.cuda.device_count())
+def training_device(device: torch.device | str | None, data: Any) -> torch.device:
+    """The device asked for, or else the data's. Under `torchrun`, "cuda" is this rank's GPU."""
+    device = torch.device(device or (data.device if isinstance(data, Tensor) else _CPU))
+    if device.type != "cuda" or device.index is not None:
+        return device
+    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())))
 
 
 def _tidy(manifold: Manifold, rows: Rows) -> Rows:

@@ -219,6 +219,11 @@ class Loop:
                 with stream(self.device, self.run.root, 1):
                     scores.append(self.ranks.agree(self.score()))
                 self.history["validation_step"].append(self.step)
+                if not math.isfinite(scores[-1]):
+                    raise RuntimeError(
+                        f"The validation loss is not finite at step {self.step}. Check that the "
+                        "field is finite on the validation rows, and lower the learning rate."
+                    )
             if self.score is None or scores[-1] <= min(scores):
                 self.best = _copy(self.model.state_dict())
         self.scoring_seconds = max(self.scoring_seconds, monotonic() - started)

@@ -42,8 +42,8 @@ class Trainer:
     the 20 validations bring no gain.
 
     `precision="auto"` runs hidden layers in bfloat16 where the hardware has it, and "float32"
-    never does. `capture=True` replays each GPU step as a CUDA graph, which suits a field with no
-    Python side effects; by default only the library's own field is captured.
+    never does. On a GPU, a field whose `capturable` is true has its steps replayed as a CUDA
+    graph, so it must have no Python side effects.
     """
 
     flow: Flow
@@ -56,7 +56,6 @@ class Trainer:
     average: bool = True
     patience: int | None = None
     precision: str = "auto"
-    capture: bool | None = None
 
     def __post_init__(self) -> None:
         field, manifold = self.flow.field, self.flow.manifold
@@ -126,7 +125,6 @@ class Trainer:
             losses = [float(self._loss(*batch)) for batch in held_out_batches()]
             return statistics.fmean(losses, sizes)
 
-        capture = getattr(self.flow.field, "capturable", False)
         with exact_arithmetic(self.device, True):
             Loop(
                 self.flow,
@@ -140,7 +138,7 @@ class Trainer:
                 self.weight_decay,
                 self.average,
                 self.patience,
-                capture if self.capture is None else self.capture,
+                getattr(self.flow.field, "capturable", False),
                 replay=not hasattr(rows, "__len__"),
                 block_factor=4 if self._path.times_per_pair > 1 else 1,
             )()
