@@ -15,6 +15,7 @@ import torch
 from timing import readable, seconds_per_call, take_turns
 
 import manifold_fm as mfm
+from manifold_fm.solvers.linears import with_fast_linears
 
 SPHERE = mfm.Sphere(2)
 TOLERANCES = [10 ** (-power / 2) for power in range(3, 16)]
@@ -46,8 +47,10 @@ def finished(call, args):
 def matmul_seconds(width, rows, dtype, args):
     """One pass through the three wide layers, with nothing but their matrix products."""
     rows, copies = min(rows, 4096), max(1, rows / 4096)
-    x, weight = (torch.randn(n, width, dtype=dtype, device=args.device) for n in (rows, width))
-    twenty = finished(lambda: [x @ weight.T for _ in range(20)], args)
+    x = torch.randn(rows, width, dtype=dtype, device=args.device)
+    layer = torch.nn.Linear(width, width, bias=False, dtype=dtype, device=args.device)
+    product = with_fast_linears(layer.requires_grad_(False))
+    twenty = finished(lambda: all(product(x) is not None for _ in range(20)), args)
     return 3 * copies * take_turns({"": twenty})[""] / 20
 
 
@@ -169,11 +172,7 @@ def pairing(args):
                 torch.randn(n, dim) + 3 * torch.randn(8, dim).repeat(n // 8, 1),
             )
             ours, theirs = mfm.OptimalTransport(mfm.Euclidean(dim)), OTPlanSampler("exact")
-            rivals = {
-                "ours": ours.pair,
-                "plan": theirs.sample_plan,
-                "scipy": theirs.sample_plan_with_scipy,
-            }
+            rivals = {"ours": ours.pair, "peer": theirs.sample_plan}
             times = take_turns({k: partial(call, x0, x1) for k, call in rivals.items()}, 0.5)
             row(
                 f"Exact pairing, {n:,} in R^{dim}",

@@ -81,8 +81,9 @@ def test_a_field_that_ignores_x(constant):
     assert log_prob.item() == pytest.approx(stats.norm.logpdf(0.5), abs=1e-5)
 
 
-def test_a_point_scores_the_same_alone_and_among_many():
-    flow, x = mfm.Flow(SPHERE, MLP(3)), random_points(SPHERE, 10_000, torch.float32)
+@pytest.mark.parametrize("width", [64, 128])
+def test_a_point_scores_the_same_alone_and_among_many(width):
+    flow, x = mfm.Flow(SPHERE, MLP(3, width)), random_points(SPHERE, 10_000, torch.float32)
     assert abs(flow.log_prob(x)[-1] - flow.log_prob(x[-1])) < 1e-5
 
 

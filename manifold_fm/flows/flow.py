@@ -14,6 +14,7 @@ from ..manifolds.base import Manifold
 from ..manifolds.charts import Chart
 from ..solvers.divergence import rademacher, velocity_and_divergence
 from ..solvers.integrate import Field, evaluate, exact_arithmetic, wants_gradient
+from ..solvers.linears import with_fast_linears
 from ..solvers.runge_kutta import DENSITY_TOLERANCE, MESH_TOLERANCE, TOLERANCE, Accuracy, Solver
 from .charted import ChartedBase, ChartedField
 from .model import Model
@@ -129,6 +130,7 @@ class _Solve:
         tolerance = DENSITY_TOLERANCE if with_density else TOLERANCE
         tolerance = tolerance if self.space.has_geodesics else MESH_TOLERANCE
         self.accuracy = Accuracy(**{"rtol": tolerance, "atol": tolerance, **accuracy})
+        self.call = with_fast_linears(self.field)
         self.derivatives = (probes or self.space.dim) if with_density else 1
 
     def draw(
@@ -210,8 +212,8 @@ class _Solve:
         condition: Sequence[Tensor] = per_row if signs is None else per_row[1:]
 
         def field(z: Tensor, t: Tensor) -> Tensor:
-            v = self.field(z, t, *condition)
-            return v if self.guidance == 1 else torch.lerp(self.field(z, t, None), v, self.guidance)
+            v = self.call(z, t, *condition)
+            return v if self.guidance == 1 else torch.lerp(self.call(z, t, None), v, self.guidance)
 
         if self.with_density:
             return velocity_and_divergence(self.space, field, z, t, signs)

@@ -89,7 +89,7 @@ class Manifold(Stored, ABC):
 
     def per_row(self, t: Tensor | float, x: Tensor) -> Tensor:
         """A number, or a tensor over x's leading batch axes, shaped to broadcast with the batch."""
-        t = torch.as_tensor(t, dtype=x.dtype, device=x.device)
+        t = t.to(x) if isinstance(t, Tensor) else x.new_tensor(t)
         missing = x.ndim - len(self.point_shape) - t.ndim
         return t[(..., *(None,) * missing)] if missing > 0 else t
 

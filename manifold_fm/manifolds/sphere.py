@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._inputs import as_floats, refuse_non_finite, refuse_rows
-from ._vectors import VectorManifold, chords, dot, length, smooth_sqrt, total
+from ._vectors import VectorManifold, chords, dot, length, smooth_sqrt
 from .base import ROUNDING
 
 # Both lie between eps², the noise of a projected chord, and eps, the rounding of a point.
@@ -65,10 +65,10 @@ class Sphere(VectorManifold):
 
     def geodesic(self, x: Tensor, y: Tensor, s: Tensor, rate: Tensor) -> tuple[Tensor, Tensor]:
         across, sine, angle = self._towards(x, y)
-        turned, speed = s.unsqueeze(-1) * angle, rate.unsqueeze(-1) * angle
+        direction, turned = across / sine, s.unsqueeze(-1) * angle
         cos, sin = turned.cos(), turned.sin()
-        velocity = torch.addcmul(speed * cos / sine * across, speed * sin, x, value=-1)
-        return torch.addcmul(cos * x, sin / sine, across), velocity
+        heading = torch.addcmul(cos * direction, sin, x, value=-1)
+        return torch.addcmul(cos * x, sin, direction), heading * (rate.unsqueeze(-1) * angle)
 
     def retract(self, x: Tensor, v: Tensor) -> Tensor:
         moved = x + v
@@ -162,14 +162,15 @@ class Sphere(VectorManifold):
 
     def _towards(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The part of y across x, its length (never 0), and the angle between x and y."""
-        products = x * y
-        cosine = total(products)
+        cosine = dot(x, y)
         side = cosine.sign()
         # The chord to the nearer of ±x is exact when it is short.
         chord = torch.addcmul(y, side, x, value=-1)
-        # A push far below rounding picks the way to an antipode: along an axis where x is small.
-        axis = (products if self.dim < 4 else products[..., :2]).argmax(-1, True)
-        chord.scatter_add_(-1, axis, side.clamp(-_PUSH[x.dtype], 0))
+        # A push far below rounding picks the way to an antipode. Only one axis is parallel to it,
+        # and its irrational slope keeps that off any grid of points.
+        push = _PUSH[x.dtype]
+        way = torch.linspace(-push, push / math.pi, self.dim + 1, dtype=x.dtype, device=x.device)
+        chord = torch.addcmul(chord, side.clamp_max(0), way)
         across = torch.addcmul(chord, dot(x, chord), x, value=-1)
         sine = length(across, _SHORTEST[x.dtype])
         return across, sine, torch.atan2(sine, cosine)

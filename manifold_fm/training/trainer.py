@@ -22,10 +22,11 @@ from ..paths.base import Path
 from ..paths.geodesic import GeodesicPath
 from ..paths.premetric import PremetricPath
 from ..solvers.integrate import exact_arithmetic
+from ..solvers.linears import with_fast_linears
 from .data import Rows, Stream
 from .loop import Loop, Run
 from .loss import squared_errors
-from .precision import call_with_hidden_bfloat16
+from .precision import call_with_hidden_bfloat16, has_fast_bfloat16
 
 _DEFAULT_STEPS = 2000
 _VALIDATION_NUMBERS = 2**21
@@ -109,6 +110,7 @@ class Trainer:
         self.device, self.dtype = weight.device, weight.dtype
         self.sources = sources and sources.map(lambda part: part.to(self.device))
         self.drawn, self.stalled = 0, 0
+        self._float32_field = with_fast_linears(self.flow.field)
         if isinstance(rows, Rows):
             rows = rows.map(lambda part: part.to(self.device))
 
@@ -203,8 +205,8 @@ class Trainer:
 
     def _field(self, *arguments: Tensor) -> Tensor:
         field = self.flow.field
-        if self.precision == "float32":
-            return field(*arguments)
+        if self.precision == "float32" or not has_fast_bfloat16(self.device):
+            return self._float32_field(*arguments)
         return call_with_hidden_bfloat16(field, field, *arguments)
 
 

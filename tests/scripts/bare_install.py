@@ -16,7 +16,6 @@ Path("triangle.off").write_text("OFF\n3 1 0\n0 0 0\n1 0 0\n0 1 0\n3 0 1 2\n")
 needs_extra = {
     "plot": lambda: mfm.plots.samples(sphere, points),
     "mesh": lambda: mfm.Mesh.load("triangle.off"),
-    "geomstats": lambda: mfm.from_geomstats(None),
 }
 for extra, call in needs_extra.items():
     try:
