@@ -41,11 +41,21 @@ def length(v: Tensor, least: float = 0) -> Tensor:
     return size.clamp_min(least) if least else size
 
 
-def widen(v: Tensor) -> Tensor:
-    """v in float64. Many short rows are laid out by column, where the CPU can vectorise."""
+def by_column(v: Tensor) -> Tensor:
+    """v, laid out by column if it has many short rows, so that the CPU can vectorise."""
     if not _many_short_rows(v) or v.stride(-1) > 1:
-        return v.double()
-    return torch.stack(v.unbind(-1)).double().movedim(0, -1)
+        return v
+    return torch.stack(v.unbind(-1)).movedim(0, -1)
+
+
+def by_row(v: Tensor) -> Tensor:
+    """v, laid out as usual after `by_column`."""
+    return torch.stack(v.unbind(-1), -1) if _many_short_rows(v) else v
+
+
+def widen(v: Tensor) -> Tensor:
+    """`by_column`, in float64."""
+    return by_column(v).double()
 
 
 def in_blocks(method: Method) -> Method:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._inputs import as_floats, refuse_non_finite, refuse_rows
-from ._vectors import VectorManifold, chords, dot, length, smooth_sqrt
+from ._vectors import VectorManifold, by_column, by_row, chords, dot, in_blocks, length, smooth_sqrt
 from .base import ROUNDING
 
 # Both lie between eps², the noise of a projected chord, and eps, the rounding of a point.
@@ -63,12 +63,15 @@ class Sphere(VectorManifold):
         opposite = (4 - chord.square()).to(x.dtype).clamp_min(1e-30).sqrt()
         return 2 * torch.atan2(chord.to(x.dtype), opposite)
 
+    @in_blocks
     def geodesic(self, x: Tensor, y: Tensor, s: Tensor, rate: Tensor) -> tuple[Tensor, Tensor]:
-        across, sine, angle = self._towards(x, y)
+        x = by_column(x)
+        across, sine, angle = self._towards(x, by_column(y))
         direction, turned = across / sine, s.unsqueeze(-1) * angle
         cos, sin = turned.cos(), turned.sin()
         heading = torch.addcmul(cos * direction, sin, x, value=-1)
-        return torch.addcmul(cos * x, sin, direction), heading * (rate.unsqueeze(-1) * angle)
+        point = torch.addcmul(cos * x, sin, direction)
+        return by_row(point), by_row(heading * (rate.unsqueeze(-1) * angle))
 
     def retract(self, x: Tensor, v: Tensor) -> Tensor:
         moved = x + v
