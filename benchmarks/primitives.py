@@ -62,6 +62,7 @@ class Row(NamedTuple):
     floor: float
     peer_is_wrong: bool
     ratio_to_right_peer: float | None
+    ratios: dict[str, float]
 
 
 def completed(m: mfm.Manifold, **calls: Callable[..., Any]) -> Calls:
@@ -229,12 +230,17 @@ def rows(*words: str) -> Iterator[Row]:
                 right = [seconds / own for name, seconds in times.items() if name not in wrong]
                 size = f"{len(args[0]):,}" + (f" × {len(args[1]):,}" if work == "pairwise" else "")
                 ratio, fair = times[peer] / own, min(right, default=None)
-                yield Row(label, size, own, peer, times[peer], ratio, floor, peer in wrong, fair)
+                every = {name: seconds / own for name, seconds in times.items()}
+                yield Row(
+                    label, size, own, peer, times[peer], ratio, floor, peer in wrong, fair, every
+                )
 
 
 def print_table(*words: str) -> None:
-    print("| Work | Batch | Ours | Fastest peer | Its time | Ratio | To a right peer | Floor |")
-    print("|---|--:|--:|---|--:|--:|--:|--:|")
+    print(
+        "| Work | Batch | Ours | Fastest peer | Its time | Ratio | To a right peer | Floor | All |"
+    )
+    print("|---|--:|--:|---|--:|--:|--:|--:|---|")
     for row in rows(*words):
         fair = row.ratio_to_right_peer
         cells = (
@@ -246,6 +252,7 @@ def print_table(*words: str) -> None:
             f"{row.ratio:.2f}×",
             "none is right" if fair is None else f"{fair:.2f}×",
             readable(row.floor),
+            "; ".join(f"{name} {ratio:.2f}×" for name, ratio in row.ratios.items()),
         )
         print("|", " | ".join(cells), "|", flush=True)
 

@@ -16,7 +16,7 @@ import manifold_fm as mfm
 
 def embed(leaves, level=0, start=0.0, end=2 * math.pi):
     """Polar coordinates of a tree's nodes. Each child gets a wedge in proportion to its leaves,
-    at the radius where the wedge is about one unit of hyperbolic length wide."""
+    and lies the farther out the thinner its wedge is."""
     children = defaultdict(list)
     for leaf in leaves:
         children[leaf[level]].append(leaf)
@@ -24,7 +24,7 @@ def embed(leaves, level=0, start=0.0, end=2 * math.pi):
     edge, unit = start + margin, (end - start - 2 * margin) / len(leaves)
     for child in children.values():
         wedge = unit * len(child)
-        yield math.asinh(0.15 / wedge) + 0.4, edge + wedge / 2
+        yield 0.3 + 0.45 * math.asinh(0.5 / wedge), edge + wedge / 2
         if level + 1 < len(child[0]):
             yield from embed(child, level + 1, edge, edge + wedge)
         edge += wedge

@@ -11,6 +11,7 @@ from .grid import ScaleGrid
 
 _DEPTH_FREQUENCIES = (0.15, 0.3, 0.6, 1.2, 2.4, 4.8)
 _MOST_LAYERS = 64
+_DETAILED_RADIUS = 30.0
 
 
 class Network(Stored, nn.Module):
@@ -79,12 +80,15 @@ class Network(Stored, nn.Module):
         coarse, level = position.to(dtype), depth.to(dtype)
         phases, depth_phases = self.waves.T @ coarse, self.depth_waves[:, None] * level
         blur = self.waves.square().sum(0)[:, None] * (torch.exp(-2 * level) / -8)
-        fade = blur.clamp_min(-20).exp()
+        squared_radius = coarse.square().sum(0, keepdim=True)
+        # Far outside the data, fine detail is only noise that a solver would have to resolve.
+        nearby = ((4 - squared_radius / _DETAILED_RADIUS**2) / 3).clamp(0, 1)
+        fade = blur.clamp_min(-20).exp() * nearby
         parts = [coarse, phases.sin() * fade, phases.cos() * fade]
         parts += [depth_phases.sin(), depth_phases.cos(), flag.to(dtype)[None]]
-        parts.append(torch.log(0.1 + coarse.square().sum(0, keepdim=True)))
+        parts.append(torch.log(0.1 + squared_radius))
         if self.grid is not None:
-            parts.append(self.grid(position, depth, salt))
+            parts.append(self.grid(position, depth, salt) * nearby)
         h = self.first(torch.cat(parts).T)
         h = silu(h if embedding is None else h + embedding.to(h.dtype))
         for layer in self.hidden:

@@ -27,6 +27,7 @@ from .recipe import learns_kernels
 _KNOTS = sorted({Fraction(i + side, k) for k, i in JUMPS for side in (0, 1)})
 _BATCH = 2048
 _COMPARED = 768
+_REGRESSION_STEPS = 750
 _DEFAULT_STEPS = 5000
 _PATHS_PER_STEP = 32
 _LOOSE: dict[str, Any] = {"rtol": 1e-2, "atol": 1e-2, "method": "bosh3"}
@@ -85,10 +86,13 @@ def distill(
             jump.view(-1, batch)[:, : batch // 2] = 0
             index = torch.randint(paths.shape[1], (n,), device=worker)
             ends = [paths[spans[jump, side], index] for side in (0, 1)]
-            return [*ends, paths[-1, index], jump, *(part[index] for part in conditions)]
+            # Before regression has found the clusters, the MMD's gradient only gets in its way.
+            steps_done = model.history["step"][-1] if model.history["step"] else 0
+            weight = paths.new_full((n,), min(1, max(0, steps_done / _REGRESSION_STEPS - 1)))
+            return [*ends, paths[-1, index], weight, jump, *(part[index] for part in conditions)]
 
         def loss(
-            x: Tensor, target: Tensor, end: Tensor, jump: Tensor, *condition: Tensor
+            x: Tensor, target: Tensor, end: Tensor, weight: Tensor, jump: Tensor, *condition: Tensor
         ) -> Tensor:
             output = call_with_hidden_bfloat16(jumps, jumps.aim, x, jump, *condition)
             landing, destination = jumps.land(x, output)
@@ -97,7 +101,9 @@ def distill(
             )
             # Left free, the destination wanders round a compact space and training falls apart.
             errors = gap(landing, target) + 0.3 * gap(destination, end)
-            return errors + 0.3 * length * mismatch(landing[:_COMPARED], target[:_COMPARED])
+            return errors + 0.3 * length * weight[0] * mismatch(
+                landing[:_COMPARED], target[:_COMPARED]
+            )
 
         def gap(x: Tensor, y: Tensor) -> Tensor:
             # Nearly the distance itself: a square would land between two clusters at their border.
