@@ -50,7 +50,8 @@ flow = mfm.fit(points, space, max_seconds=2 if args.quick else 60, seed=0)
 
 probes = mfm.Uniform(sphere).sample(50 if args.quick else 4000)
 density = flow.log_prob(probes[:, :, None] * probes[:, None], rtol=1e-2, atol=1e-2).exp()
-print(f"The density integrates to {2 * torch.pi * density.mean():.2f} over an area of 2π.")
+masses = 2 * torch.pi * density  # The whole space has an area of 2π.
+print(f"The density integrates to {masses.mean():.2f} ± {masses.std() / len(masses) ** 0.5:.2f}.")
 
 figure, (left, right) = plt.subplots(
     1, 2, figsize=(13, 3.8), layout="constrained", subplot_kw={"projection": "mollweide"}
