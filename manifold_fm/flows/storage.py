@@ -75,10 +75,10 @@ def load(cls: type[ModelT], path: str | os.PathLike[str], given: dict[str, Any])
 
 def _fill(module: nn.Module, weights: dict[str, Tensor], assign: bool) -> None:
     current = module.state_dict()
-    narrower = any(
+    other_dtype = any(
         name in current and current[name].dtype != tensor.dtype for name, tensor in weights.items()
     )
-    module.load_state_dict(weights, assign=assign or narrower)
+    module.load_state_dict(weights, assign=assign or other_dtype)
 
 
 def _library() -> dict[str, type[Stored]]:

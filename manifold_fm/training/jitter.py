@@ -70,9 +70,8 @@ class Jitter:
             jumped = manifold.norm(points, velocity) > 6 * blur[:, 0]
             velocity = velocity.masked_fill(manifold.per_point(jumped), 0)
         if self.background:
-            strays = (torch.rand(n, dtype=x.dtype, device=x.device) < self.background).nonzero()[
-                :, 0
-            ]
+            draws = torch.rand(n, dtype=x.dtype, device=x.device)
+            strays = (draws < self.background).nonzero()[:, 0]
             points[strays] = self.base.sample(len(strays), dtype=x.dtype, device=x.device)
             velocity[strays] = 0
         return Rows(points, rows.condition), velocity
