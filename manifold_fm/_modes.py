@@ -88,6 +88,18 @@ def exact_arithmetic(device: torch.device, differentiable: bool) -> Iterator[Non
         yield
 
 
+@contextmanager
+def evaluating(model: torch.nn.Module, training: bool = False) -> Iterator[None]:
+    """Switch dropout and batch statistics off, or on, and then back as they were."""
+    modes = {module: module.training for module in model.modules()}
+    model.train(training)
+    try:
+        yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
+
+
 def uncompiled(function: Callable[[], T]) -> T:
     """function(), with any compiled part run as written: its backward pass runs only once."""
 

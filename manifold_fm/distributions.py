@@ -31,7 +31,7 @@ class Base(Protocol):
 
 
 class Distribution(ABC):
-    """A `Base` that checks its input, and may depend on a label."""
+    """A `Base` that checks its input, and may depend on a condition."""
 
     manifold: Manifold
     dtype: torch.dtype | None = None
@@ -61,7 +61,7 @@ class Distribution(ABC):
         return self._log_prob(points.to(with_float64(points.device))).to(points.device)
 
     def given(self, condition: Any, guidance: float = 1.0) -> Distribution:
-        """The law for one label, or for one label in each row. Most laws ignore it."""
+        """The law for one condition, or for one in each row. Most laws ignore it."""
         return self
 
     @abstractmethod
@@ -80,7 +80,7 @@ def check_count(n: int, manifold: Manifold, dtype: torch.dtype) -> None:
     refuse_oversized(int(n) * math.prod(manifold.point_shape), dtype, f"{n:,} samples")
 
 
-def base_given(base: Base, condition: Tensor | None, guidance: float = 1.0) -> Base:
+def base_given(base: Base, condition: Any, guidance: float = 1.0) -> Base:
     """Where a flow starts under `condition`, for a base of ours or of the user's."""
     return base.given(condition, guidance) if isinstance(base, Distribution) else base
 

@@ -6,7 +6,8 @@ from torch import Tensor, nn
 from ..manifolds.base import Manifold
 from ..manifolds.charts import Chart
 from ..manifolds.shapes import per_point
-from .conditions import Features, Labels
+from .conditions import Encoded
+from .embeddings import Embedding, Labels
 from .network import ResidualNetwork
 
 MOST_STEPS = 4
@@ -29,7 +30,7 @@ class Jumps(nn.Module):
         network: ResidualNetwork,
         anchor: Tensor,
         size: float,
-        conditioning: Labels | Features | None,
+        conditioning: Labels | Embedding | None,
         chart: Chart | None,
     ):
         super().__init__()
@@ -42,11 +43,11 @@ class Jumps(nn.Module):
         """Make every jump of an untrained network land where it starts: a = 1 and v = 0."""
         self.network.last.bias[0] = 1
 
-    def forward(self, x: Tensor, jump: Tensor, condition: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, jump: Tensor, condition: Tensor | Encoded | None = None) -> Tensor:
         """Where (n, *point_shape) points land, after the jumps with these numbers in `JUMPS`."""
         return self.land(x, self.aim(x, jump, condition))[0]
 
-    def aim(self, x: Tensor, jump: Tensor, condition: Tensor | None = None) -> Tensor:
+    def aim(self, x: Tensor, jump: Tensor, condition: Tensor | Encoded | None = None) -> Tensor:
         """The network's output."""
         embedding, grid_index = self.table.index_select(0, jump), jump
         if self.conditioning is not None:

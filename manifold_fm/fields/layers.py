@@ -1,4 +1,4 @@
-"""The linear layer of the library's own networks."""
+"""The linear layers of the library's own networks."""
 
 import torch
 from torch import Tensor, nn
@@ -8,6 +8,7 @@ from .._random import generator
 
 # From these sizes up, bfloat16 pays for its casts, and a convolution for its set-up.
 _BFLOAT16_WIDTH, _CONVOLUTION_WIDTH, _CONVOLUTION_ROWS = 64, 128, 768
+_MOST_LAYERS = 64
 
 
 class Dense(nn.Linear):
@@ -32,3 +33,10 @@ class Dense(nn.Linear):
         image = x.reshape(1, len(x), 1, -1).permute(0, 3, 1, 2)
         out = functional.conv2d(image, weight[..., None, None], bias)
         return out.permute(0, 2, 3, 1).reshape(len(x), -1)
+
+
+def hidden_layers(width: int, count: int) -> nn.ModuleList:
+    """`count` square layers. The limit keeps a small file from asking for a huge model."""
+    if not 0 <= count <= _MOST_LAYERS:
+        raise ValueError(f"layers must lie between 0 and {_MOST_LAYERS}, not {count}.")
+    return nn.ModuleList(Dense(width, width) for _ in range(count))

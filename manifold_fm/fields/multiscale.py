@@ -11,7 +11,8 @@ from .._random import options
 from ..manifolds.base import Manifold
 from ..manifolds.shapes import batch_shape, per_point, per_row
 from ..schedules import NoiseSchedule, Straight
-from .conditions import Features, Labels
+from .conditions import Encoded
+from .embeddings import Embedding, Labels
 from .network import ResidualNetwork
 
 _UNCONDITIONAL_SHARE = 0.1
@@ -52,7 +53,7 @@ class MultiScaleField(nn.Module):
         network: Network | None = None,
         schedule: NoiseSchedule | None = None,
         speed: float = 1.0,
-        conditioning: Labels | Features | None = None,
+        conditioning: Labels | Embedding | None = None,
         normals: Tensor | None = None,
         first_log_snr: float = 0.0,
         shares: Tensor | None = None,
@@ -82,7 +83,9 @@ class MultiScaleField(nn.Module):
         length = self.network.length if isinstance(self.network, ResidualNetwork) else self.speed
         return length * torch.exp(-self.schedule.log_snr(t)[0])
 
-    def forward(self, x: Tensor, t: Tensor | float, condition: Tensor | None = None) -> Tensor:
+    def forward(
+        self, x: Tensor, t: Tensor | float, condition: Tensor | Encoded | None = None
+    ) -> Tensor:
         """The velocity at (..., *point_shape) points, which a flow then makes tangent."""
         manifold, schedule, batch = self.manifold, self.schedule, batch_shape(self.manifold, x)
         t = per_row(manifold, t, x).expand(batch).reshape(-1)
@@ -109,7 +112,7 @@ class MultiScaleField(nn.Module):
         return v.reshape(x.shape)
 
     def _embedded(
-        self, condition: Tensor | None, batch: Sequence[int], t: Tensor
+        self, condition: Tensor | Encoded | None, batch: Sequence[int], t: Tensor
     ) -> tuple[Tensor | None, Tensor | None]:
         """Each row's embedding and class, which are both 0 without a condition."""
         if self.conditioning is None:

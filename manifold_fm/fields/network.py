@@ -9,10 +9,9 @@ from torch.nn.functional import normalize, silu
 from .._modes import has_fast_bfloat16, is_plain
 from .._random import generator
 from .grid import ScaleGrid
-from .layers import Dense
+from .layers import Dense, hidden_layers
 
 _SNR_FREQUENCIES = (0.15, 0.3, 0.6, 1.2, 2.4, 4.8)
-_MOST_LAYERS = 64
 # In units of `length`. Farther out, fine detail is only noise that a solver would have to resolve.
 _DETAILED_RADIUS = 30.0
 
@@ -43,8 +42,6 @@ class ResidualNetwork(nn.Module):
         sharpest: float = 8.0,
     ):
         super().__init__()
-        if not 0 <= layers <= _MOST_LAYERS:
-            raise ValueError(f"layers must lie between 0 and {_MOST_LAYERS}, not {layers}.")
         inputs, real = len(centre), torch.float32
         self.centre, self.length, self.outputs = centre, length, outputs
         self.width, self.layers, self.wave_count, self.grid_shape = width, layers, waves, grid
@@ -60,7 +57,7 @@ class ResidualNetwork(nn.Module):
         size += 0 if self.grid is None else self.grid.outputs
         self.gated = inputs == outputs and grid is None
         self.first = Dense(size, width)
-        self.hidden = nn.ModuleList(Dense(width, width) for _ in range(layers))
+        self.hidden = hidden_layers(width, layers)
         self.last = Dense(width, outputs + self.gated * (outputs + 1))
         nn.init.zeros_(self.last.weight)
         nn.init.zeros_(self.last.bias)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._modes import exact_arithmetic, with_float64
+from .._modes import evaluating, exact_arithmetic, with_float64
 from ..distributions import base_given, check_count
 from ..fields.jumps import JUMPS, MOST_STEPS
 from ..solvers.integrate import on_device
@@ -33,15 +33,16 @@ class FlowMap(Model):
                 f"steps must be 1 to {MOST_STEPS}, but it is {steps}. For more, sample the flow."
             )
         chart, home = self.field.chart, self.field.table.device
-        device, jump_from = with_float64(home), on_device(self.field, home)
+        device = with_float64(home)
+        jump_from = on_device(lambda z, jump, c: self.field(z, jump, self._as_given(c)), home)
         base = self.base.inner if chart and isinstance(self.base, ChartedBase) else self.base
-        with self._evaluating(), exact_arithmetic(device, False):
-            condition = self._checked_condition(condition, (n,))
+        with evaluating(self), exact_arithmetic(device, False):
+            condition = self._solver_condition(condition, (n,))
             points = torch.empty(n, *self.manifold.point_shape, dtype=self.dtype, device=device)
             for rows in self._chunks(n, device):
                 count = rows.stop - rows.start
                 given = None if condition is None else condition[rows].to(device)
-                z = base_given(base, given).sample(
+                z = base_given(base, self._as_given(given)).sample(
                     count, generator=generator, dtype=torch.float64, device=device
                 )
                 for index in range(int(steps)):

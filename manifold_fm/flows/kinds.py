@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from .. import schedules
 from ..couplings import EntropicTransport, OptimalTransport, Paired
 from ..distributions import SourceData, Standard, Uniform, WrappedNormal
-from ..fields.conditions import Features, Labels
+from ..fields.embeddings import Encoder, Features, Labels
 from ..fields.jumps import Jumps
 from ..fields.multiscale import MultiScaleField
 from ..fields.network import ResidualNetwork
@@ -27,8 +27,11 @@ from ..manifolds.spd import SPD
 from ..manifolds.sphere import Sphere
 from ..manifolds.torus import Torus
 from ..manifolds.warps import Warp
+from ..mixtures.anchored import AnchoredMixture
+from ..mixtures.autoregressive import AutoregressiveMixture
 from ..mixtures.classes import Guided
 from ..mixtures.normal import NormalMixture, Normals
+from ..mixtures.trend import Trend
 from ..mixtures.vertex import VertexMixture
 from ..paths.blur import BlurPath
 from ..paths.gaussian import Family, GaussianPath
@@ -40,7 +43,8 @@ from .charted import ChartedBase, ChartedField
 class Kind(NamedTuple):
     """`entries` are written as `name`, or as `name=attribute` where the live object's differs.
 
-    `build`, or else the class, makes the object from their values in that order.
+    `build`, or else the class, makes the object from their values in that order. An entry that an
+    earlier file lacks is None.
     """
 
     cls: type
@@ -82,6 +86,11 @@ KINDS = {
     "normals": Kind(Normals, "manifold anchors means roots"),
     "normal_mixture": Kind(NormalMixture, "labels shares normals backgrounds weights"),
     "vertex_mixture": Kind(VertexMixture, "manifold labels shares values normals weights"),
+    "trend": Kind(Trend, "space mean spread limits weights lifted"),
+    "anchored_mixture": Kind(AnchoredMixture, "marginal share chart embedding anchors scales"),
+    "autoregressive_mixture": Kind(
+        AutoregressiveMixture, "marginal share chart embedding centre root components width layers"
+    ),
     "guided": Kind(Guided, "base=law guidance"),
     "charted_base": Kind(ChartedBase, "chart base=inner"),
     "linear": Kind(schedules.Linear),
@@ -108,7 +117,8 @@ KINDS = {
     "optimal_transport": Kind(OptimalTransport, "manifold"),
     "entropic_transport": Kind(EntropicTransport, "manifold regularisation"),
     "labels": Kind(Labels, "values width"),
-    "features": Kind(Features, "mean spread width warp"),
+    "features": Kind(Features, "mean spread width warp whitener columns summary_width layers"),
+    "encoder": Kind(Encoder, "encoder shape outputs width columns summary_width layers"),
     "network": Kind(
         ResidualNetwork, "centre length outputs width layers waves=wave_count grid=grid_shape"
     ),

@@ -56,7 +56,8 @@ def _entry(call: dict[str, Any]) -> dict[str, Any]:
     kind = _RENAMED.get(name, re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower())
     names = KINDS[kind].attributes if kind in KINDS else {}
     args = [args] if kind == "product" else [args[0], sum(args)] if kind == "two_stage" else args
-    entry = {key: _DEFAULTS.get(key) for key in names} | dict(zip(names, args, strict=False))
+    entry = {} if kind == "features" else {key: _DEFAULTS.get(key) for key in names}
+    entry |= dict(zip(names, args, strict=False))
     entry |= {_RENAMED.get(key, key): value for key, value in call["kwargs"].items()}
     # Only `fit` gave a field a speed.
     return entry | {"kind": kind, "needs_recipe": entry.get("speed") != 1.0}

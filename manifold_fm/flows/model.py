@@ -7,20 +7,24 @@ import inspect
 import math
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from itertools import chain
 from typing import Any, Literal, Self, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 
+from .._modes import evaluating
 from ..couplings import Coupling
 from ..distributions import Base, Distribution
-from ..fields.conditions import LabelNames, as_condition, read_condition
+from ..fields.conditions import Encoded, Observations, as_condition, as_numbers, as_observations
+from ..fields.embeddings import Embedding
 from ..fields.jumps import Jumps
 from ..fields.multiscale import MultiScaleField
+from ..fields.names import ConditionNames
 from ..manifolds.base import Manifold
 from ..manifolds.charts import Chart
+from ..mixtures.classes import Guided
+from ..mixtures.conditional import ConditionalMixture
 from ..paths.base import Path
 from . import files
 from .charted import ChartedBase, ChartedField, dtype_taken, first_weight
@@ -29,6 +33,7 @@ from .storage import Contents, describe, own_parts, rebuild
 
 # A field that takes one number for each point may broadcast a trial vector to this size.
 _MOST_TRIED_NUMBERS = 2**25
+_ENCODED_NUMBERS = 2**19
 ModelT = TypeVar("ModelT", bound="Model")
 
 
@@ -54,7 +59,7 @@ class Model(nn.Module):
         self.coupling: Coupling | Literal["own"] | None = None
         self.history: dict[str, Any] = {}
         self.condition_shape: Sequence[int] | None = None
-        self.label_names = LabelNames()
+        self._names = ConditionNames()
         # Empty, and a buffer so that `.double()` and `.to()` change what `sample` returns.
         self.register_buffer("sample_like", None, persistent=False)
 
@@ -70,6 +75,33 @@ class Model(nn.Module):
         """Where the field's weights are, or None if the input decides."""
         return getattr(first_weight(self.field), "device", None)
 
+    @property
+    def label_names(self) -> list[str]:
+        """The text labels that it was trained on. A label's code is its place in this list."""
+        return self._names.labels
+
+    @property
+    def condition_columns(self) -> dict[str, list[str] | None]:
+        """The columns of the table that it was trained on, each with any text labels."""
+        columns = self._names.columns
+        return {column.name: list(column.labels or self.label_names) or None for column in columns}
+
+    @property
+    def _inner_field(self) -> Any:
+        return self.field.inner if isinstance(self.field, ChartedField) else self.field
+
+    @property
+    def _reader(self) -> Embedding | ConditionalMixture | None:
+        """The part that encodes features, if the library's own networks read them."""
+        base, field = (
+            self.base.law if isinstance(self.base, Guided) else self.base,
+            self._inner_field,
+        )
+        if isinstance(base, ConditionalMixture) and isinstance(field, MultiScaleField | Jumps):
+            return base if field.conditioning is None else None
+        ours = isinstance(field, MultiScaleField | Jumps) and field is self._unwrapped()[2]
+        return field.conditioning if ours and isinstance(field.conditioning, Embedding) else None
+
     def _unwrapped(self) -> tuple[Chart | None, Manifold, Any, Base]:
         """The chart, if the field and base share one, and the space, field and base to solve."""
         field, base = self.field, cast(Any, self.base)
@@ -77,17 +109,6 @@ class Model(nn.Module):
         if charted and field.chart is base.chart:
             return field.chart, field.chart.space, field.inner, base.inner
         return None, self.manifold, field, base
-
-    @contextmanager
-    def _evaluating(self, training: bool = False) -> Iterator[None]:
-        """Switch dropout and batch statistics off, or on, and then back as they were."""
-        modes = {module: module.training for module in self.modules()}
-        self.train(training)
-        try:
-            yield
-        finally:
-            for module, mode in modes.items():
-                module.training = mode
 
     def _chunks(self, n: int, device: torch.device, derivatives: int = 1) -> Iterator[slice]:
         """Slices of n rows, small enough for the caches and for `derivatives` tangents a row."""
@@ -103,9 +124,9 @@ class Model(nn.Module):
 
         `coded` says that it has a row for each point already, and any text as its code.
         """
-        field = self.field.inner if isinstance(self.field, ChartedField) else self.field
+        field, reader = self._inner_field, self._reader
         if isinstance(field, MultiScaleField | Jumps):
-            needs = takes = field.conditioning is not None
+            needs = takes = field.conditioning is not None or reader is not None
         else:
             needs, takes = not _accepts(field, 2), _accepts(field, 3)
             needs |= self.condition_shape is not None
@@ -120,14 +141,35 @@ class Model(nn.Module):
                 "This flow takes no condition. Drop `condition`, or train with one and with a "
                 "field(x, t, condition)."
             )
-        condition = read_condition(condition, None if coded else self.label_names)
+        condition = as_numbers(condition) if coded else self._names.read(condition)
         if isinstance(field, MultiScaleField | Jumps) and field.conditioning is not None:
             return field.conditioning.check(condition, batch)
-        shape = self.condition_shape
+        shape = self.condition_shape if reader is None else reader.shape
         ambiguous = condition.ndim == 1 and condition.shape == tuple(batch) != (1,) and not coded
         if shape is None and ambiguous and self._takes_vectors(condition):
             shape = condition.shape
         return as_condition(condition, batch, shape)
+
+    def _solver_condition(
+        self, condition: Any, batch: Sequence[int], guidance: float = 1.0, coded: bool = False
+    ) -> Tensor | Observations | None:
+        """The same for a solve, with features encoded once for each observation."""
+        reader = self._reader
+        if reader is None or condition is None:
+            return self._checked_condition(condition, batch, guidance, coded)
+        if isinstance(condition, Encoded):
+            return condition.summary
+        condition = condition if coded else self._names.read(condition)
+        given = as_observations(condition, batch, reader.shape)
+        blocks = given.table.split(max(1, _ENCODED_NUMBERS // math.prod(reader.shape)))
+        if not len(given.table):  # A user's encoder need not take an empty batch.
+            blocks = (given.table.new_zeros(1, *reader.shape),)
+        with evaluating(self):
+            return Observations(torch.cat([reader.encode(block) for block in blocks]), given.index)
+
+    def _as_given(self, rows: Tensor | None) -> Tensor | Encoded | None:
+        """Rows of a `_solver_condition`, as the field and the base take them."""
+        return rows if rows is None or self._reader is None else Encoded(rows)
 
     def _takes_vectors(self, vector: Tensor) -> bool:
         """Whether the field reads n floats, for n points, as one vector and not as one each."""
@@ -153,6 +195,7 @@ class Model(nn.Module):
         manifold: Manifold | None = None,
         field: Any = None,
         network: Any = None,
+        encoder: nn.Module | None = None,
         base: Any = None,
         chart: Chart | None = None,
     ) -> Self:
@@ -165,7 +208,7 @@ class Model(nn.Module):
             version, description, tensors = files.read(path)
             read = rebuild_format_1 if version == 1 else rebuild
             try:
-                contents = read(description, tensors, own | {"chart": chart})
+                contents = read(description, tensors, own | {"chart": chart, "encoder": encoder})
                 if contents.kind != cls._kind:
                     raise ValueError(f"it holds a {contents.kind}, so use that class's load")
                 model = cls(contents.manifold, contents.field, contents.base)
@@ -202,7 +245,7 @@ class Model(nn.Module):
     def _contents(self) -> Contents:
         parts = self.manifold, self.field, self.base, self.path, self.coupling
         dtype = None if self.sample_like is None else self.dtype
-        conditions, weights = (self.condition_shape, self.label_names), self._parts().state_dict()
+        conditions, weights = (self.condition_shape, self._names), self._parts().state_dict()
         return Contents(self._kind, *parts, *conditions, dtype, self.history, weights)
 
     def _parts(self) -> nn.Module:
@@ -211,7 +254,7 @@ class Model(nn.Module):
     def _take(self, other: Contents) -> None:
         self.path, self.coupling = other.path, other.coupling
         self.condition_shape = other.condition_shape
-        self.label_names = LabelNames(other.label_names)
+        self._names = other.names.copy()
 
     def _fill(self, weights: dict[str, Tensor]) -> None:
         """Our modules are shells that take the tensors. Users' keep their devices and ties."""

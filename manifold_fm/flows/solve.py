@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._modes import CPU, exact_arithmetic, wants_gradient, with_float64
+from .._modes import CPU, evaluating, exact_arithmetic, wants_gradient, with_float64
 from ..distributions import Base, base_given, check_count
+from ..fields.conditions import Encoded, Observations
 from ..fields.multiscale import MultiScaleField
 from ..manifolds.shapes import batch_shape
 from ..solvers.divergence import rademacher, velocity_and_divergence
@@ -17,6 +18,8 @@ from ..solvers.integrate import evaluate, length_scale_of, on_device
 from ..solvers.runge_kutta import LOOSE_TOLERANCE, TOLERANCE, Accuracy, Solver
 from .charted import dtype_taken
 from .model import Model
+
+PerRow = Tensor | Observations | None
 
 
 class Solve:
@@ -44,7 +47,8 @@ class Solve:
         self.chart, self.space, self.field, self.base = flow._unwrapped()
         tolerance = LOOSE_TOLERANCE if with_density or not self.space.is_smooth else TOLERANCE
         self.accuracy = Accuracy(**{"rtol": tolerance, "atol": tolerance, **accuracy})
-        self.call = on_device(self.field, flow.device)
+        self.encodes = flow._reader is not None
+        self.call = on_device(self._field, flow.device)
         self.field_is_zero = isinstance(self.field, MultiScaleField) and self.field.is_zero
         self.derivatives = (probes or self.space.dim) if with_density else 1
 
@@ -53,17 +57,17 @@ class Solve:
     ) -> tuple[Tensor, Tensor]:
         """n points, and their log densities if those are wanted."""
         check_count(n, self.flow.manifold, dtype or self.flow.dtype)
-        with exact_arithmetic(CPU, differentiable):
-            condition = self.flow._checked_condition(condition, (n,), self.guidance)
+        with exact_arithmetic(with_float64(self.flow.device or CPU), differentiable):
+            condition = self.flow._solver_condition(condition, (n,), self.guidance)
         return self.draw_rows(n, condition, dtype or self.flow.dtype, differentiable)
 
     def draw_rows(
-        self, n: int, condition: Tensor | None, dtype: torch.dtype, differentiable: bool
+        self, n: int, condition: PerRow, dtype: torch.dtype, differentiable: bool
     ) -> tuple[Tensor, Tensor]:
         """The same for a checked condition in each row."""
         flow, home = self.flow, self.flow.device or getattr(self.base, "device", None)
         device = home and with_float64(torch.device(home))
-        with flow._evaluating(), exact_arithmetic(device or CPU, differentiable):
+        with evaluating(flow), exact_arithmetic(device or CPU, differentiable):
             points = torch.empty(n, *flow.manifold.point_shape, dtype=dtype, device=device)
             log_probs = points.new_empty(n if self.with_density else 0)
             for rows in flow._chunks(n, points.device, self.derivatives):
@@ -86,17 +90,17 @@ class Solve:
         ):
             x = manifold.as_points(x, "x")
             batch = batch_shape(manifold, x)
-            condition = self.flow._checked_condition(condition, batch, self.guidance)
+            condition = self.flow._solver_condition(condition, batch, self.guidance)
             flat = x.reshape(batch.numel(), *manifold.point_shape)
             result = self.carry_rows(flat, condition, t0, t1, differentiable)
             return result.reshape(batch if self.with_density else x.shape)
 
     def carry_rows(
-        self, x: Tensor, condition: Tensor | None, t0: float, t1: float, differentiable: bool
+        self, x: Tensor, condition: PerRow, t0: float, t1: float, differentiable: bool
     ) -> Tensor:
         """The same for checked points and conditions, one in each row."""
         flow, device = self.flow, with_float64(self.flow.device or x.device)
-        with flow._evaluating(), exact_arithmetic(device, differentiable):
+        with evaluating(flow), exact_arithmetic(device, differentiable):
             result = x.new_empty(len(x) if self.with_density else x.shape)
             for rows in flow._chunks(len(x), device, self.derivatives):
                 z = self.encode(x[rows].to(device, copy=True))
@@ -108,8 +112,14 @@ class Solve:
                     result[rows] = self.decode(end, x.dtype).to(result)
             return result
 
-    def _base(self, condition: Tensor | None, rows: slice) -> Base:
-        return base_given(self.base, None if condition is None else condition[rows], self.guidance)
+    def _base(self, condition: PerRow, rows: slice) -> Base:
+        given = None if condition is None else self.flow._as_given(condition[rows])
+        return base_given(self.base, given, self.guidance)
+
+    def _field(self, z: Tensor, t: Tensor, *condition: Tensor | None) -> Tensor:
+        return self.field(
+            z, t, *(c if c is None or not self.encodes else Encoded(c) for c in condition)
+        )
 
     def encode(self, x: Tensor) -> Tensor:
         """Points of the manifold as the field takes them."""
@@ -126,7 +136,7 @@ class Solve:
         return 0.0 if self.chart is None else self.chart.log_det(z.double())
 
     def _run(
-        self, z: Tensor, condition: Tensor | None, rows: slice, t0: float, t1: float
+        self, z: Tensor, condition: PerRow, rows: slice, t0: float, t1: float
     ) -> tuple[Tensor, Tensor]:
         per_row: list[Tensor] = []
         if self.probes is not None:

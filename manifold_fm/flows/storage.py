@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..fields.names import ConditionNames
 from ..manifolds.base import Manifold
 from ..manifolds.composite import Composite
 from .kinds import KINDS, NAMES
@@ -28,7 +29,7 @@ class Contents(NamedTuple):
     path: Any
     coupling: Any
     condition_shape: Sequence[int] | None
-    label_names: Sequence[str]
+    names: ConditionNames
     dtype: torch.dtype | None
     history: dict[str, Any]
     weights: dict[str, Tensor]
@@ -43,7 +44,8 @@ def describe(model: Contents) -> tuple[dict[str, Any], dict[str, Tensor]]:
         "objects": writer.objects,
         "dtype": model.dtype and str(model.dtype),
         "condition_shape": model.condition_shape,
-        "label_names": model.label_names,
+        "label_names": model.names.labels,
+        "columns": model.names.columns,
         "history": model.history,
     }
     return description, writer.tensors | {f"weights/{k}": v for k, v in model.weights.items()}
@@ -79,7 +81,7 @@ def rebuild(
     for entry in description["objects"]:
         if (kind := KINDS.get(entry["kind"])) is None:
             raise ValueError(f"it holds an unknown kind {entry['kind']!r}. Upgrade manifold_fm")
-        values = [build(entry[name]) for name in kind.attributes]
+        values = [build(entry.get(name)) for name in kind.attributes]
         # Weights get no memory here, so a small file cannot ask for a huge model.
         with torch.device("meta") if issubclass(kind.cls, nn.Module) else nullcontext():
             objects.append((kind.build or kind.cls)(*values))
@@ -88,8 +90,8 @@ def rebuild(
         k.removeprefix("weights/"): v for k, v in tensors.items() if k.startswith("weights/")
     }
     dtype = description["dtype"] and _DTYPES[description["dtype"]]
-    conditions = description["condition_shape"], description["label_names"]
-    rest = *conditions, dtype, description["history"], weights
+    names = ConditionNames(description["label_names"], description.get("columns"))
+    rest = description["condition_shape"], names, dtype, description["history"], weights
     return Contents(description["model"], manifold, field, base, path, coupling, *rest)
 
 

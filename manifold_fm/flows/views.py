@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._modes import with_float64
+from .._modes import CPU, exact_arithmetic, with_float64
 from ..distributions import check_count
-from ..fields.conditions import read_condition
+from ..fields.conditions import Observations
 from ..fields.multiscale import MultiScaleField
 from ..manifolds.shapes import batch_shape
 from .model import Model
@@ -31,6 +31,8 @@ class Sampler(nn.Module):
         if self.solve.field_is_zero:
             return noise.clone()
         z = self.solve.encode(noise.to(with_float64(noise.device)))
+        if condition is not None and (reader := self.flow._reader) is not None:
+            condition = reader.encode(condition.reshape(-1, *reader.shape))
         rows = [] if condition is None else [as_taken(condition, z)]
         end = self.solve.solver().fixed(z, 0.0, 1.0, *rows)[0]
         return self.solve.decode(end, noise.dtype).to(noise)
@@ -46,7 +48,7 @@ class FlowDistribution(torch.distributions.Distribution):
         self.flow, self.accuracy = flow, dict(options)
         self.guidance, batch = self.accuracy.pop("guidance", 1.0), torch.Size()
         if condition is not None:
-            given, shape = read_condition(condition, flow.label_names), flow.condition_shape
+            given, shape = flow._names.read(condition), flow.condition_shape
             rank = int(given.is_floating_point()) if shape is None else len(shape)
             # One number for each row needs no axis of its own.
             rank -= tuple(shape or ()) == (1,) and given.shape[-1:] != (1,)
@@ -70,16 +72,19 @@ class FlowDistribution(torch.distributions.Distribution):
         x = flow.manifold.as_points(value, "x")
         batch = torch.broadcast_shapes(batch_shape(flow.manifold, x), self.batch_shape)
         x = x.expand(batch + self.event_shape).reshape(-1, *self.event_shape)
-        rows = x, self._conditions(batch)
+        given = self._conditions(batch)
+        rows = x, None if given is None else given[:]
         if isinstance(solve.field, MultiScaleField) and solve.field.needs_recipe:
             return _Rescored.apply(solve, *rows, *flow.parameters()).view(batch)
         return solve.carry_rows(*rows, 1.0, 0.0, torch.is_grad_enabled()).view(batch)
 
-    def _conditions(self, batch: torch.Size) -> Tensor | None:
-        if self.condition is None:
-            return None
-        index = torch.arange(len(self.condition)).view(self.batch_shape)
-        return self.condition[index.expand(batch).flatten()]
+    def _conditions(self, batch: torch.Size) -> Observations | None:
+        """They are encoded at each call, since the weights may have changed."""
+        with exact_arithmetic(with_float64(self.flow.device or CPU), torch.is_grad_enabled()):
+            count = self.batch_shape.numel()
+            given = self.flow._solver_condition(self.condition, (count,), self.guidance, True)
+        index = torch.arange(count).view(self.batch_shape).expand(batch).flatten()
+        return None if given is None else Observations(given[:], index)
 
 
 class _Rescored(torch.autograd.Function):

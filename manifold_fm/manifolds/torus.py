@@ -92,10 +92,13 @@ class Torus(Flat):
         return self.as_points(x, "x").rad2deg()
 
 
+def wrapped_angles(lengths: Tensor) -> Tensor:
+    """The angles in (−π, π) by which `wrap` turns, for these coordinates."""
+    return math.pi * (lengths / _UNIFORM_WIDTH).erf()
+
+
 wraps_once.register(Torus, lambda torus: True)
-wrap.register(
-    Torus, lambda torus, x, lengths: torus.exp(x, math.pi * (lengths / _UNIFORM_WIDTH).erf())
-)
+wrap.register(Torus, lambda torus, x, lengths: torus.exp(x, wrapped_angles(lengths)))
 
 
 @unwrap.register

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._inputs import as_tensor, refuse_rows
 from ..distributions import Distribution
@@ -17,7 +17,8 @@ from ..manifolds.shapes import batch_shape, per_point
 
 Generator = torch.Generator | None
 
-_TILT_DRAWS = 2**15
+# Draws for the cap of a tilt, which samples need, and for the normaliser of its density.
+_CAP_DRAWS, _TILT_DRAWS = 2**10, 2**15
 # A tilt is capped where this share of the draws exceed it, so at least as many are accepted.
 _CAPPED_SHARE = 0.05
 
@@ -27,7 +28,7 @@ class ClassMixture(Distribution):
 
     def __init__(self, manifold: Manifold, labels: Tensor | None, shares: Tensor):
         self.manifold, self.labels, self.shares = manifold, labels, shares
-        self._tilts: dict[tuple[int, float], tuple[float, float]] = {}
+        self._tilts: dict[tuple[int, float, int], tuple[float, float]] = {}
 
     @abstractmethod
     def _class_draw(self, index: int, n: int, generator: Generator, device: Any) -> Tensor: ...
@@ -46,11 +47,13 @@ class ClassMixture(Distribution):
         labels = as_tensor(condition, "condition").flatten().cpu()
         unseen = ~torch.isin(labels, self.labels)
         refuse_rows(unseen, "condition", "is not one of the training labels.")
-        return _Given(self, torch.searchsorted(self.labels, labels.long().contiguous()), guidance)
+        return GivenClasses(
+            self, torch.searchsorted(self.labels, labels.long().contiguous()), guidance
+        )
 
     def _draw(self, n: int, generator: Generator, dtype: torch.dtype, device: Any) -> Tensor:
         index = choose(self.shares, n, generator, device)
-        return _Given(self, index, 1.0)._draw(n, generator, dtype, device)
+        return GivenClasses(self, index, 1.0)._draw(n, generator, dtype, device)
 
     def _log_prob(self, x: Tensor) -> Tensor:
         flat = x.double().reshape(-1, *self.manifold.point_shape)
@@ -71,7 +74,7 @@ class ClassMixture(Distribution):
             own, other = (self._proposals(index, side, n, generator, device) for side in (1, 0))
             return torch.where(per_point(self.manifold, uniform(n) < w), own, other)
         kept: list[Tensor] = []
-        cap, log_rate = self._tilt_limits(index, w)
+        cap, log_rate = self._tilt_limits(index, w, _CAP_DRAWS)
         while (missing := n - sum(map(len, kept))) > 0:
             count = math.ceil(missing / math.exp(log_rate))
             x = self._proposals(index, w, count, generator, device)
@@ -85,7 +88,7 @@ class ClassMixture(Distribution):
             logs = torch.stack([self._class_log_prob(index, x), self._log_prob(x)], 1)
             return (logs + x.new_tensor([w, 1 - w]).log()).logsumexp(1)
         log_proposal, log_tilt = self._log_tilt(index, w, x)
-        cap, log_rate = self._tilt_limits(index, w)
+        cap, log_rate = self._tilt_limits(index, w, _TILT_DRAWS)
         return log_proposal + (log_tilt - cap).clamp_max(0) - log_rate
 
     def _proposals(self, index: int, w: float, n: int, generator: Generator, device: Any) -> Tensor:
@@ -98,17 +101,21 @@ class ClassMixture(Distribution):
         own, pooled = self._class_log_prob(index, x), self._log_prob(x)
         return (own, (w - 1) * (own - pooled)) if w > 0 else (pooled, w * (own - pooled))
 
-    def _tilt_limits(self, index: int, w: float) -> tuple[float, float]:
-        """The cap of the log tilt, and the log of the acceptance rate under it."""
-        if (index, w) not in self._tilts:
-            x = self._proposals(index, w, _TILT_DRAWS, torch.Generator().manual_seed(0), "cpu")
-            logs = self._log_tilt(index, w, x)[1]
-            cap = float(logs.quantile(1 - _CAPPED_SHARE))
-            self._tilts[index, w] = cap, float((logs - cap).clamp_max(0).exp().mean().log())
-        return self._tilts[index, w]
+    def _tilt_limits(self, index: int, w: float, draws: int) -> tuple[float, float]:
+        """The cap of the log tilt, and the log of the acceptance rate under it, by fixed draws."""
+        if (index, w, draws) not in self._tilts:
+            with torch.no_grad():
+                x = self._proposals(index, w, draws, torch.Generator().manual_seed(draws), "cpu")
+                logs = self._log_tilt(index, w, x)[1]
+            if draws == _CAP_DRAWS:
+                cap = float(logs.quantile(1 - _CAPPED_SHARE))
+            else:
+                cap = self._tilt_limits(index, w, _CAP_DRAWS)[0]
+            self._tilts[index, w, draws] = cap, float((logs - cap).clamp_max(0).exp().mean().log())
+        return self._tilts[index, w, draws]
 
 
-class _Given(Distribution):
+class GivenClasses(Distribution):
     """A `ClassMixture` with a class for each row, or one for all."""
 
     def __init__(self, law: ClassMixture, index: Tensor, guidance: float):
@@ -134,10 +141,11 @@ class _Given(Distribution):
         return logs.reshape(batch_shape(self.manifold, x)).to(x.dtype)
 
 
-class Guided(Distribution):
+class Guided(Distribution, nn.Module):
     """`law`, whose classes are always taken at one `guidance`."""
 
     def __init__(self, law: Distribution, guidance: float):
+        nn.Module.__init__(self)
         self.manifold, self.law, self.guidance = law.manifold, law, guidance
 
     def given(self, condition: Any, guidance: float = 1.0) -> Distribution:

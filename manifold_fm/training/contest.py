@@ -50,7 +50,7 @@ def flow_wins(flow: Flow, setting: Setting) -> bool:
     fresh = setting.init is None
     if fresh and max(flow.history["step"], default=0) < _FEWEST_STEPS or not can_win(setting):
         return False
-    if setting.grid or setting.unseen is None:
+    if setting.grid and not setting.simulated or setting.unseen is None:
         # No row was held out. Fresh draws of the smoothed rows stand in, which favour a blurred
         # model, and so do the training rows, which favour a sharp one.
         kernels, condition, _ = setting.data.draw(_MOST_ROWS)
@@ -66,6 +66,16 @@ def flow_wins(flow: Flow, setting: Setting) -> bool:
         if run.seconds_left < 0:
             break
     return True
+
+
+def conditional_flow_wins(flow: Flow, mixture: Distribution, setting: Setting) -> bool:
+    """The same against a conditional mixture."""
+    fresh, held = setting.init is None, setting.unseen
+    if held is None or fresh and max(flow.history["step"], default=0) < _FEWEST_STEPS:
+        return not fresh
+    deadline = setting.problem.run.deadline(1)
+    gain, error = flow_gain(flow, mixture, held.thinned(_MOST_ROWS), deadline)
+    return gain > _WINNING_LEAD * (error if fresh else -error)
 
 
 def flow_gain(
@@ -85,8 +95,9 @@ def flow_gain(
 
     def gain_of(part: Rows, guidance: float) -> Tensor:
         solve = Solve(flow, guidance, accuracy, True, probes, source)
-        scores = solve.carry_rows(part.points, part.labels, 1.0, 0.0, False)
-        gains = scores - mixture.given(part.labels, guidance).log_prob(part.points)
+        given = flow._solver_condition(part.condition, (len(part),), guidance, coded=True)
+        scores = solve.carry_rows(part.points, given, 1.0, 0.0, False)
+        gains = scores - mixture.given(part.condition, guidance).log_prob(part.points)
         return gains.nan_to_num(-1e9, 1e9, -1e9)
 
     guidances = [1.0] if rows.labels is None else [1.0, 0.0]

@@ -1,5 +1,6 @@
 """Distilling a flow into a flow map."""
 
+import copy
 import math
 from dataclasses import replace
 from fractions import Fraction
@@ -13,6 +14,7 @@ from torch import Tensor
 from .._modes import exact_arithmetic
 from .._random import options, stream
 from ..distributions import Distribution, base_given
+from ..fields.embeddings import Embedding, Labels
 from ..fields.jumps import JUMPS, Jumps
 from ..fields.multiscale import MultiScaleField
 from ..fields.network import ResidualNetwork
@@ -20,13 +22,12 @@ from ..flows.charted import ChartedBase
 from ..flows.flow import Flow
 from ..flows.flow_map import FlowMap
 from ..flows.model import copy_of
-from ..manifolds.base import Manifold
 from ..manifolds.charts import Chart, storable_mean
 from ..manifolds.shapes import flatten
 from ..mixtures.classes import Guided
+from .embedding import embedding_for
 from .loop import Loop
 from .optimizer import default_optimizer, warm_hold_decay
-from .planning import embedding_for
 from .recipe import training_device
 from .rows.coordinates import encoded
 from .rows.rows import Rows
@@ -76,32 +77,32 @@ def distill(
         exact_arithmetic(worker, False),
         stream(run.root, 2, users_code_on=None if ours else worker),
     ):
-        rows = Rows.of(flow.manifold, "data", flow.label_names, data, condition)
+        rows = Rows.of(flow.manifold, "data", flow._names, data, condition)
         moved = flow if flow.device in (None, worker) else copy_of(flow).to(worker)
         chart, space, field, base = moved._unwrapped()
         teacher, rows = Flow(space, field, base), encoded(chart, on_cpu(flow.manifold, rows))
         teacher.condition_shape = flow.condition_shape
-        rows.condition = teacher._checked_condition(
-            rows.condition, (len(rows),), guidance, coded=True
-        )
+        given = teacher._solver_condition(rows.condition, (len(rows),), guidance, coded=True)
+        rows.condition = None if given is None else given[:].cpu()
         at_rest = isinstance(field, MultiScaleField) and field.is_zero
         budget = replace(run, steps=1) if at_rest else run
         placed = rows.map(lambda part: part.to(worker))
         paths, conditions = _trajectories(teacher, placed, guidance, budget)
 
-        jumps = _jumps(space, rows, paths[0, :1024].cpu().double(), chart)
+        jumps = _jumps(teacher, rows, paths[0, :1024].cpu().double(), chart)
         if guidance != 1 and isinstance(base, Distribution):
             base = Guided(base, guidance)
         model = FlowMap(flow.manifold, jumps, base if chart is None else ChartedBase(chart, base))
+        model.condition_shape = flow.condition_shape
         model.sample_like = torch.empty(0, dtype=flow.dtype)
-        model.to(worker).label_names.extend(flow.label_names)
+        model.to(worker)._names = flow._names.copy()
         if at_rest:
             jumps.stand_still()
             return model.eval()
         batch = _BATCH * (Tuning.gpu_batch_factor if worker.type == "cuda" else 1)
         with exact_arithmetic(worker, True):
             optimizer = default_optimizer(jumps, _LEARNING_RATE)
-            objective = _Imitation(model, paths, conditions, batch)
+            objective = _Imitation(model, teacher, paths, conditions, batch)
             Loop(model, objective, run, optimizer, warm_hold_decay)()
         return model.eval()
 
@@ -111,7 +112,10 @@ class _Imitation:
 
     blocks = 1
 
-    def __init__(self, model: FlowMap, paths: Tensor, conditions: list[Tensor], batch: int):
+    def __init__(
+        self, model: FlowMap, teacher: Flow, paths: Tensor, conditions: list[Tensor], batch: int
+    ):
+        self.as_given = teacher._as_given
         self.model, self.paths, self.conditions, self.batch_size = model, paths, conditions, batch
         spans = [[_KNOTS.index(Fraction(i + side, k)) for side in (0, 1)] for k, i in JUMPS]
         self.spans = torch.tensor(spans).to(paths.device)
@@ -129,7 +133,7 @@ class _Imitation:
 
     def loss(self, *examples: Tensor) -> Tensor:
         (x, target, end, weight, jump, *condition), jumps = examples, self.model.field
-        points = *jumps.land(x, jumps.aim(x, jump, *condition)), target, end
+        points = *jumps.land(x, jumps.aim(x, jump, *map(self.as_given, condition))), target, end
         landing, destination, target, end = map(jumps.space.features, points)
         length = jumps.network.length
 
@@ -173,8 +177,9 @@ def _trajectories(
 
     def follow(n: int, times: list[float]) -> tuple[Tensor, Tensor | None]:
         condition = rows.draw(n).condition
-        points = [base_given(teacher.base, condition, guidance).sample(n, **options(rows.points))]
-        solve = {"condition": condition, "guidance": guidance, **_LOOSE}
+        given = teacher._as_given(condition)
+        points = [base_given(teacher.base, given, guidance).sample(n, **options(rows.points))]
+        solve = {"condition": given, "guidance": guidance, **_LOOSE}
         for t0, t1 in pairwise(times):
             points.append(teacher.transport(points[-1], t0, t1, **solve))
         return torch.stack(points).float(), condition
@@ -199,15 +204,23 @@ def _trajectories(
     return torch.cat(paths, 1), [] if conditions[0] is None else [torch.cat(conditions)]
 
 
-def _jumps(space: Manifold, rows: Rows, starts: Tensor, chart: Chart | None) -> Jumps:
+def _jumps(teacher: Flow, rows: Rows, starts: Tensor, chart: Chart | None) -> Jumps:
+    space, reader = teacher.manifold, teacher._reader
     features = space.features(starts)
     length = math.sqrt(2 * float(features.var(0).sum()) / space.dim)
     sizes: dict[str, Any] = {"layers": 6, "waves": 32 * (space.dim <= 3), "sharpest": 4.0}
     sizes["width"] = 128 if space.dim <= 16 else 256
     if learns_kernels(space, rows):
         sizes = {"width": 128, "layers": 2, "grid": (18, 3)}
+    if isinstance(reader, Embedding):
+        sizes["width"] = reader.width
     outputs = 1 + 2 * math.prod(space.point_shape)
     network = ResidualNetwork(features.mean(0), length, outputs, **sizes)
-    conditioning = embedding_for(rows, network.width)
+    conditioning: Labels | Embedding | None = None
+    if isinstance(reader, Embedding):  # The map reads the teacher's summaries, and so keeps them.
+        conditioning = copy.deepcopy(reader).requires_grad_(False)
+        conditioning.outer.requires_grad_(True)
+    elif reader is None:
+        conditioning = embedding_for(rows, (), None, network.width)
     size = float(flatten(space, starts).var(0).mean().sqrt())
     return Jumps(space, network, storable_mean(space, rows.points), size, conditioning, chart)

@@ -10,20 +10,20 @@ from torch import nn
 from .._modes import CPU, compiler_is_imported, exact_arithmetic
 from .._random import stream
 from ..couplings import Coupling
-from ..distributions import Base, Distribution
-from ..fields.multiscale import MultiScaleField, Network
-from ..fields.network import ResidualNetwork
-from ..flows.charted import ChartedBase
-from ..flows.flow import Flow, through_chart
+from ..distributions import Base
+from ..fields.embeddings import Encoder
+from ..fields.multiscale import Network
+from ..flows.flow import Flow
 from ..manifolds.base import Manifold
 from ..manifolds.charts import Chart
+from ..mixtures.conditional import ConditionalMixture
 from ..paths.base import Path
 from . import contest
-from .loop import Callback, empty_history
-from .planning import embedding_for, plan
+from .conditional.race import Race
+from .loop import Callback
+from .planning import plan
 from .problem import IMPORT_SECONDS, Parts, Problem
 from .recipe import Recipe, train_recipe, training_device
-from .rows.coordinates import encoded
 from .run import Run
 from .setting import Setting
 from .tuning import Tuning
@@ -32,6 +32,14 @@ from .tuning import Tuning
 _MIXTURE_SHARES = {"best": 0.6, "flow": 0.15, "mixture": 0.8}
 # A network cannot catch up with the mixture in a smaller budget, or with less of it left.
 _LEAST_NETWORK_SECONDS, _LEAST_TRAINING_SECONDS = 3.0, 1.5
+# Under features: the mixture's share of the time before a flow and alone, and the least budget in
+# which a flow can catch up with it.
+_RACE_SHARE, _ALONE_SHARE, _LEAST_CONTEST_SECONDS = 0.7, 0.97, 40.0
+_NO_MIXTURE = (
+    "There is no mixture with your own field, base, path, coupling or source, on a product with a "
+    "mesh, or under features on a space that normal coordinates do not cover. Leave out "
+    "keep='mixture'."
+)
 
 
 def fit(
@@ -43,6 +51,7 @@ def fit(
     validation_condition: Any = None,
     weights: Any = None,
     steps: int | None = None,
+    max_simulations: int | None = None,
     max_seconds: float | None = None,
     seed: int | None = None,
     device: torch.device | str | None = None,
@@ -52,6 +61,7 @@ def fit(
     chart: Chart | Literal["auto"] | None = "auto",
     field: nn.Module | None = None,
     network: Network | None = None,
+    encoder: nn.Module | None = None,
     base: Base | None = None,
     path: Path | None = None,
     coupling: Coupling | None = None,
@@ -68,22 +78,27 @@ def fit(
 
     It fits a mixture of normal laws by maximum likelihood, trains a flow from noise, and returns
     whichever scores better. The mixture is returned as the base of a flow whose field is 0.
+    Under features, a network gives the mixture's parameters.
 
     Args:
-        data: (n, *point_shape) rows, or a `DataLoader` of points or (points, condition).
+        data: (n, *point_shape) rows; a `DataLoader` of points or (points, condition); or a
+            simulator, simulate(n), that returns either.
         validation: Rows that tune the smoothing and the stop, and are never trained on. Pass
             whole groups if neighbouring rows are nearly equal. By default `data` is split.
-        condition, validation_condition: Labels, (n,), as integers or text, or float features,
-            (n, ...).
+        condition, validation_condition: Labels, (n,), as integers or text; features, (n, ...); or
+            a DataFrame or dict whose columns are any of those.
         weights: One weight of 0 or more per row. A row of weight k counts as k copies of it.
         steps: The number of training steps. By default it follows the data.
+        max_simulations: The most rows that a simulator is asked for, set-up included.
         max_seconds: A bound on the whole call. It also allows more steps than the default.
         seed: Without `max_seconds`, a seed gives the same model each time on one CPU machine.
         device: Where to train and keep the flow. By default, where `data` is.
-        keep: Which of the two models to return. With features, or a `network`, `field`, `base`,
-            `path`, `coupling` or `source`, there is only the flow.
+        keep: Which of the two models to return. With a `network`, `field`, `base`, `path`,
+            `coupling` or `source`, there is only the flow.
         init: A flow to go on from, on the path that it learned. It is left as it is.
         network: Your own module inside the default field. The rest of the recipe stays.
+        encoder: Your own module, (n, ...) ↦ (n, k), that reads the condition. It is trained in
+            place. A table reaches it as a dict of tensors.
         field, base, path: Your own parts, in the manifold's stored coordinates.
         chart: Other coordinates for all the parts, or None for the stored ones.
         coupling: How noise is paired with data, such as `OptimalTransport(manifold)`.
@@ -98,12 +113,15 @@ def fit(
     if keep not in _MIXTURE_SHARES:
         raise ValueError(f"keep must be 'best', 'flow' or 'mixture', not {keep!r}.")
     run = Run(steps, max_seconds, seed, progress, checkpoint, checkpoint_seconds, distributed)
-    parts = Parts(init, chart, field, network, base, path, coupling, batch_size, tuning or Tuning())
+    own = init, chart, field, network, encoder, base, path, coupling
+    parts = Parts(*own, batch_size, tuning or Tuning(), max_simulations)
     given = (data, condition, weights), (validation, validation_condition)
     with exact_arithmetic(CPU, False), stream(run.root, 2):
         problem = Problem(manifold, parts, run, *given, (source, source_condition))
         device = training_device(device, data)
-        flow = _model(problem, device, keep, callback)
+        keep = "flow" if keep == "best" and network is not None else keep
+        choose = _conditional_model if problem.tidy.rows.has_features else _model
+        flow = choose(problem, device, keep, callback)
         if flow.history["kept"] == "mixture" and run.saved is not None:
             run.write_checkpoint(flow, run.saved)
         return flow.to(device).eval()
@@ -118,12 +136,14 @@ def make_recipe(
     validation_condition: Any = None,
     weights: Any = None,
     steps: int | None = None,
+    max_simulations: int | None = None,
     seed: int | None = None,
     device: torch.device | str | None = None,
     init: Flow | None = None,
     chart: Chart | Literal["auto"] | None = "auto",
     field: nn.Module | None = None,
     network: Network | None = None,
+    encoder: nn.Module | None = None,
     base: Base | None = None,
     path: Path | None = None,
     coupling: Coupling | None = None,
@@ -135,7 +155,8 @@ def make_recipe(
 ) -> Recipe:
     """The `Recipe` that `fit` trains, given the same arguments."""
     run = Run(steps, None, seed, distributed=distributed)
-    parts = Parts(init, chart, field, network, base, path, coupling, batch_size, tuning or Tuning())
+    own = init, chart, field, network, encoder, base, path, coupling
+    parts = Parts(*own, batch_size, tuning or Tuning(), max_simulations)
     given = (data, condition, weights), (validation, validation_condition)
     with exact_arithmetic(CPU, False), stream(run.root, 2):
         problem = Problem(manifold, parts, run, *given, (source, source_condition))
@@ -146,44 +167,65 @@ def make_recipe(
 def _model(problem: Problem, device: torch.device, keep: str, callback: Callback | None) -> Flow:
     """The model to `keep`, with no time spent on a flow that cannot be the best."""
     run, parts = problem.run, problem.parts
-    keep = "flow" if keep == "best" and parts.network is not None else keep
     wanted = run.steps is not None or run.checkpoint or callback or parts.init
     optional = keep == "best" and not wanted
     hurried = optional and run.seconds_left < _LEAST_NETWORK_SECONDS
     alone = run.ranks.agree(keep == "mixture" or hurried)
     start = problem.start(_MIXTURE_SHARES["mixture" if alone else keep])
     if start is None and keep == "mixture":
-        raise ValueError(
-            "There is no mixture under features, with your own field, base, path, coupling or "
-            "source, or on a product with a mesh. Leave out keep='mixture'."
-        )
+        raise ValueError(_NO_MIXTURE)
     needed = _LEAST_TRAINING_SECONDS + (0 if compiler_is_imported() else IMPORT_SECONDS)
     late = run.seconds_left < needed and not (run.checkpoint or parts.init)
     if start is not None and (alone or keep == "best" and run.ranks.agree(late)):
-        return _at_rest(start.law, problem, {})
+        return problem.at_rest(start.law)
     setting = Setting(problem, start)
     if start is not None and keep == "best":
         if optional and not run.ranks.agree(contest.can_win(setting)):
-            return _at_rest(start.law, problem, {})
+            return problem.at_rest(start.law)
         run.reserve = contest.seconds_needed(run, problem.tidy)
         run.fewest_steps = 0  # The mixture is there to fall back on.
-    recipe = plan(setting, device)
-    run.steps = recipe.steps
-    flow = train_recipe(recipe, recipe.flow(), run, callback, problem.runs_users_code)
+    flow = _trained(setting, device, callback)
     if start is None or keep == "flow" or run.ranks.agree(contest.flow_wins(flow, setting)):
         return flow
-    return _at_rest(start.law, problem, flow.history)
+    mixture = problem.at_rest(start.law)
+    mixture.history = flow.history | {"kept": "mixture"}
+    return mixture
 
 
-def _at_rest(law: Distribution, problem: Problem, history: dict[str, Any]) -> Flow:
-    """The mixture as a flow whose field is 0."""
-    chart, base = (law.chart, law.inner) if isinstance(law, ChartedBase) else (None, law)
-    rows, space = problem.tidy.rows, law.manifold if chart is None else chart.space
-    centre = torch.zeros_like(space.features(encoded(chart, rows[:1]).points)[0])
-    network = ResidualNetwork(centre, 1.0, math.prod(space.point_shape), width=64, waves=0)
-    field = MultiScaleField(
-        space, network, conditioning=embedding_for(rows, network.width), needs_recipe=True
-    )
-    flow = through_chart(chart, space, field, base)
-    flow.history = empty_history() | {"stalled": 0} | history | {"kept": "mixture"}
-    return problem.adopt(flow)
+def _conditional_model(
+    problem: Problem, device: torch.device, keep: str, callback: Callback | None
+) -> Flow:
+    """The same under features, where the mixture has a network too."""
+    run, encoder = problem.run, problem.encoder
+    race = Race.of(problem, device, callback) if problem.allows_mixture and keep != "flow" else None
+    if race is None and keep == "mixture":
+        raise ValueError(_NO_MIXTURE)
+    if race is None:
+        return _trained(Setting(problem, None), device, callback)
+    alone = keep == "mixture" or (run.max_seconds or math.inf) < _LEAST_CONTEST_SECONDS
+    mixture = race(_ALONE_SHARE if alone or encoder is not None else _RACE_SHARE)
+    law = mixture.base
+    assert isinstance(law, ConditionalMixture)
+    late = run.ranks.agree(run.seconds_left < _LEAST_CONTEST_SECONDS / 4)
+    if not (alone or late or race.standing.was_stopped or race.held is None):
+        if isinstance(law.embedding, Encoder) and encoder is not None:
+            encoder.load_state_dict(law.embedding.encoder.state_dict())
+        if problem.loader is not None:
+            problem.loader.restart()
+        setting = Setting(problem, None, follows_race=True)
+        run.reserve, run.fewest_steps = contest.seconds_needed(run, problem.tidy), 0
+        flow = _trained(setting, device, callback)
+        if run.ranks.agree(contest.conditional_flow_wins(flow, law, setting)):
+            return flow
+        mixture.history |= dict.fromkeys(flow.history.keys() & {"interrupted"}, True)
+    if isinstance(law.embedding, Encoder) and encoder is not None:
+        # The candidates trained copies, and the model is to hold the user's own module.
+        encoder.to(device).load_state_dict(law.embedding.encoder.state_dict())
+        law.embedding.encoder = encoder
+    return mixture
+
+
+def _trained(setting: Setting, device: torch.device, callback: Callback | None) -> Flow:
+    recipe, problem = plan(setting, device), setting.problem
+    problem.run.steps = recipe.steps
+    return train_recipe(recipe, recipe.flow(), problem.run, callback, problem.runs_users_code)

@@ -19,6 +19,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.swa_utils import AveragedModel
 
+from .._modes import evaluating
 from .._random import stream
 from ..flows import files
 from ..flows.model import Model
@@ -30,6 +31,8 @@ _RESUMED = ("step", "block", "done", "history", "best", "fingerprint")
 _AVERAGE_EVERY, _AVERAGE_POWER = 4, 12
 # Batches are drawn in blocks, which keeps small geometry calls out of the steps.
 _BLOCK_STEPS, _BLOCK_ROWS, _BLOCK_NUMBERS = 64, 2**15, 2**20
+# A point takes as much memory as so many numbers of a condition, which need no geometry.
+_CONDITION_NUMBERS = 4
 
 
 class Progress(NamedTuple):
@@ -72,6 +75,8 @@ class Loop:
     `score()` judges the model on validation rows; lower is better. `identity` tells this run's
     data from another's. `replay` draws again the blocks before a checkpoint, for data that comes in
     an order of its own. `users_code` says that a step may draw from torch's global generators.
+    `trained` holds the weights, if the model's field does not. A gradient whose norm is above
+    `largest_gradient` is scaled down to that.
     """
 
     model: Model
@@ -86,9 +91,12 @@ class Loop:
     identity: str = ""
     replay: bool = False
     users_code: bool = False
+    trained: nn.Module | None = None
+    largest_gradient: float | None = None
 
     def __call__(self) -> None:
-        self.field, self.ranks = self.model.field, self.run.ranks
+        self.field = self.model.field if self.trained is None else self.trained
+        self.ranks = self.run.ranks
         self.weights = nn.ParameterList(p for p in self.field.parameters() if p.requires_grad)
         self.ranks.share(chain(self.model.parameters(), self.model.buffers()))
         self.averaged = AveragedModel(self.weights, multi_avg_fn=self._fold_into_average)
@@ -97,7 +105,7 @@ class Loop:
         self.history = self.model.history = empty_history()
         self.step, self.block, self.done, self.scoring_seconds = 0, 0, 0.0, 0.0
         try:
-            with self.model._evaluating(training=True):
+            with evaluating(self.model, training=True):
                 if self.run.saved is not None:
                     self._resume(self.run.saved)
                 self._train()
@@ -126,8 +134,10 @@ class Loop:
         with tqdm(
             total=1.0,
             initial=self.done,
+            desc=run.title,
+            leave=not run.title,
             disable=not run.progress or self.ranks.rank > 0,
-            bar_format="{percentage:3.0f}%|{bar}| {elapsed}, {remaining} left{postfix}",
+            bar_format="{desc}{percentage:3.0f}%|{bar}| {elapsed}, {remaining} left{postfix}",
         ) as bar:
             self._advance()
             while self.done < 1:
@@ -164,7 +174,9 @@ class Loop:
 
     def _draw_block(self, block: int) -> list[Sequence[Tensor]]:
         size = self.objective.batch_size
-        rows = min(_BLOCK_ROWS, _BLOCK_NUMBERS // math.prod(self.model.manifold.point_shape))
+        numbers = math.prod(self.model.manifold.point_shape)
+        numbers += math.prod(self.model.condition_shape or ()) // _CONDITION_NUMBERS
+        rows = min(_BLOCK_ROWS, _BLOCK_NUMBERS // numbers)
         # Short blocks at first, since the budget may be small.
         steps = min(_BLOCK_STEPS, max(1, rows // size), 2 << min(block, 6))
         steps = min(steps * self.objective.blocks, self.run.steps or _BLOCK_ROWS)
@@ -212,6 +224,8 @@ class Loop:
                 found = [torch.zeros_like(p) if p.grad is None else p.grad for p in self.weights]
                 for weight, gradient in zip(self.weights, self.ranks.mean(found), strict=True):
                     weight.grad = gradient
+            if self.largest_gradient is not None:
+                nn.utils.clip_grad_norm_(self.weights, self.largest_gradient, foreach=True)
             losses.append(loss.detach())
             return losses[-1]
 
@@ -253,7 +267,7 @@ class Loop:
         """Keep the current weights if they are the best, and stop when patience runs out."""
         scores, started = self.history["validation_loss"], monotonic()
         if self.score is not None:
-            with self._holding(None), self.model._evaluating(), torch.no_grad(), self._stream(1):
+            with self._holding(None), evaluating(self.model), torch.no_grad(), self._stream(1):
                 scores.append(self.ranks.agree(self.score()))
             self.history["validation_step"].append(self.step)
             if not math.isfinite(scores[-1]):
@@ -297,10 +311,7 @@ class Loop:
             with self._stream(0, self.ranks.rank, block):
                 self._draw_block(block)
             if state["fingerprint"] != self.fingerprint:
-                raise ValueError(
-                    f"{self.run.checkpoint} belongs to a run with other data, parts, settings or "
-                    "seed. Repeat that call to resume it, or choose another checkpoint path."
-                )
+                self.run.refuse_checkpoint()
         vars(self).update({key: state[key] for key in _RESUMED})
         self.model.history = self.history
         self.field.load_state_dict(state["weights"])

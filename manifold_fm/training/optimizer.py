@@ -7,9 +7,12 @@ from torch import nn
 from torch.optim import AdamW, Muon, Optimizer
 
 from .._modes import has_fast_bfloat16
+from ..fields.embeddings import Encoder
 from ..fields.network import ResidualNetwork
 
 _WARM_UP, _DECAY = 0.03, 0.7
+# A user's encoder may be deep, and stand less than the library's own layers do.
+_ENCODER_RATE = 3e-3
 
 
 def warm_hold_decay(progress: float) -> float:
@@ -25,16 +28,25 @@ def default_optimizer(
     matrices = [layer.weight for network in ours for layer in (network.first, *network.hidden)]
     matrices = [matrix for matrix in matrices if matrix.requires_grad]
     rest = [p for p in field.parameters() if p.requires_grad and not any(p is m for m in matrices)]
+    encoders = [module.encoder for module in field.modules() if isinstance(module, Encoder)]
+    own = [p for encoder in encoders for p in encoder.parameters() if p.requires_grad]
+    rest = [p for p in rest if not any(p is weight for weight in own)]
+    parts: list[Optimizer] = [_adam(rest, learning_rate, weight_decay)]
+    if own:
+        parts.append(_adam(own, min(learning_rate, _ENCODER_RATE), weight_decay))
+    if matrices:
+        muon = Muon if has_fast_bfloat16(matrices[0].device) else _Float32Muon
+        parts.append(muon(matrices, learning_rate, weight_decay, adjust_lr_fn="match_rms_adamw"))
+    return _Joint(*parts) if parts[1:] else parts[0]
+
+
+def _adam(weights: list[nn.Parameter], learning_rate: float, weight_decay: float) -> AdamW:
     # The fused kernel takes the entries of a weight and of its gradient in the order of memory.
     fused = all(
         p.is_floating_point() and p.is_contiguous() and p.device.type in ("cpu", "cuda")
-        for p in rest
+        for p in weights
     )
-    adam = AdamW(rest, learning_rate, (0.9, 0.99), 1e-12, weight_decay, fused=fused)
-    if not matrices:
-        return adam
-    muon = Muon if has_fast_bfloat16(matrices[0].device) else _Float32Muon
-    return _Joint(adam, muon(matrices, learning_rate, weight_decay, adjust_lr_fn="match_rms_adamw"))
+    return AdamW(weights, learning_rate, (0.9, 0.99), 1e-12, weight_decay, fused=fused)
 
 
 class _Joint(Optimizer):

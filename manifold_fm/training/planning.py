@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 
 from ..couplings import OptimalTransport
 from ..distributions import Base, SourceData, Standard
-from ..fields.conditions import Features, Labels, features_for
+from ..fields.embeddings import Labels
 from ..fields.multiscale import MultiScaleField
 from ..fields.network import ResidualNetwork
 from ..manifolds.mesh.mesh import elements_of
@@ -20,6 +19,7 @@ from ..paths.base import Path
 from ..paths.blur import BlurPath
 from ..paths.premetric import default_path
 from ..schedules import NoiseSchedule, Sharpening, Straight, TwoStage
+from .embedding import embedding_for
 from .mixture.vertices import blurred_on_vertices
 from .optimizer import default_optimizer, warm_hold_decay
 from .recipe import Recipe, ScaleWeight
@@ -27,6 +27,7 @@ from .regression import Data
 from .rows.coordinates import encoded
 from .rows.loaders import Stream
 from .rows.rows import Rows
+from .rows.simulator import Simulator
 from .setting import Setting
 from .smoothing.data import SmoothedLoader, ValidationRows
 from .trainer import learned
@@ -101,6 +102,10 @@ def _budget(setting: Setting, device: torch.device) -> Budget:
         most, batch = tuning.most_mlp_draws, tuning.mlp_batch
     if not space.is_smooth:
         most, batch = most / tuning.crease_cost, tuning.crease_batch
+    if setting.problem.encoder is not None:
+        most, batch = most / tuning.encoder_cost, min(batch, tuning.encoder_batch)
+    if setting.follows_race:
+        most *= tuning.rival_draws
     network_cost = tuning.wide_cost if space.dim > tuning.wide_dim else 1
     most /= network_cost + tuning.cost_per_number * math.prod(space.point_shape)
     wanted = max(tuning.least_draws, wanted)
@@ -147,14 +152,15 @@ def _network(setting: Setting, budget: Budget, device: torch.device) -> Residual
 
 def _default_field(setting: Setting, network: ResidualNetwork) -> MultiScaleField:
     schedule, normals = _schedule(setting), _normals(setting) if setting.whitened else None
+    problem = setting.problem
     mixed = normals is not None and len(normals) > 1 and normals.numel() <= _MOST_MIXED_NUMBERS
     meets_walls = not setting.space.is_smooth and schedule.switch_time > 0
     return MultiScaleField(
         setting.space,
-        setting.problem.parts.network or network,
+        problem.parts.network or network,
         schedule,
         setting.speed,
-        embedding_for(setting.rows, network.width),
+        embedding_for(setting.rows, problem.names.columns, problem.encoder, network.width),
         normals,
         first_log_snr=setting.tuning.first_log_snr_on_creases if meets_walls else 0.0,
         shares=setting.rows.class_shares if mixed else None,
@@ -214,25 +220,13 @@ def _data(setting: Setting) -> tuple[Data, Data | None]:
     return data, held and ValidationRows(smoothed, held.balanced())
 
 
-def _from_loader(setting: Setting, loader: Stream) -> SmoothedLoader:
+def _from_loader(setting: Setting, loader: Stream | Simulator) -> SmoothedLoader:
     """The loader's further rows, without those that were held out."""
     barred = setting.unseen.hashes() if setting.splits and setting.unseen else None
-    run, tidy = setting.problem.run, setting.problem.tidy
 
     def read(n: int) -> Rows | None:
-        if run.seconds_left - run.reserve < 2 * loader.seconds:
-            return None
-        rows = tidy.alike(loader.fresh(n))
-        if barred is not None:
-            rows = rows[~torch.isin(rows.hashes(), barred)]
-        return encoded(setting.chart, replace(rows, point_mass=None)) if rows else None
+        rows = setting.problem.fresh_rows(n, barred)
+        return rows and encoded(setting.chart, rows)
 
-    return SmoothedLoader(setting.data, read, loader.fits)
-
-
-def embedding_for(rows: Rows, width: int) -> Labels | Features | None:
-    """The embedding that suits the rows' conditions."""
-    if rows.label_values is not None:
-        return Labels(rows.label_values, width)
-    condition = rows.resampled(20_000).condition
-    return None if condition is None else features_for(condition, width)
+    is_bounded = loader.fits or setting.problem.parts.max_simulations is not None
+    return SmoothedLoader(setting.data, read, is_bounded)

@@ -4,14 +4,13 @@ import atexit
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from itertools import chain
 from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..fields.conditions import LabelNames
+from ..fields.names import ConditionNames
 from .rows.rows import Rows
 
 T = TypeVar("T")
@@ -42,17 +41,16 @@ class Ranks:
             dist.all_gather_object(values, value)
         return values
 
-    def pooled(self, rows: Rows, names: LabelNames, own: Sequence[str]) -> Rows:
+    def pooled(self, rows: Rows, names: ConditionNames, own: ConditionNames) -> Rows:
         """The rows of all ranks that hold different ones.
 
         Text labels come coded by this rank's `own` names, and leave coded by the `names` of all.
         """
         if self.size == 1:
             return rows
-        names[:] = dict.fromkeys(chain(*self.gather(own)))
-        if own and rows.condition is not None:
-            codes = torch.tensor([names.index(name) for name in own], device=rows.condition.device)
-            rows = replace(rows, condition=codes[rows.condition])
+        names.join(self.gather(own))
+        if rows.condition is not None:
+            rows = replace(rows, condition=names.recoded(rows.condition, own))
         keys = self.gather((len(rows), int(rows.hashes().sum())))
         is_first = keys.index(keys[self.rank]) == self.rank
         pieces = self.gather(replace(rows, weights=rows.mass).map(Tensor.cpu) if is_first else None)

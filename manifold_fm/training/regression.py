@@ -14,7 +14,6 @@ from .._modes import with_float64
 from .._random import options, permutation
 from ..couplings import Coupling
 from ..distributions import base_given
-from ..fields.conditions import are_labels
 from ..flows.charted import dtype_taken
 from ..flows.model import Model
 from ..flows.solve import as_taken
@@ -130,8 +129,7 @@ class Regression:
             return batch.source.to(like)
         if self.sources is not None:
             return _draw_sources(self.sources, n, batch.condition).to(like)
-        labelled = batch.condition is not None and are_labels(batch.condition)
-        base = base_given(self.base, batch.condition if labelled else None)
+        base = base_given(self.base, batch.condition)
         return base.sample(n, **options(like))
 
     def _paired(self, coupling: Coupling, x0: Tensor, x1: Tensor, condition: Any) -> Tensor:

@@ -1,5 +1,6 @@
 """The budget, seed and checkpoint of one training run."""
 
+import copy
 import math
 import os
 from dataclasses import dataclass, field
@@ -15,6 +16,8 @@ from ..flows.storage import describe
 from .ranks import Ranks
 
 _DRAWS_PER_SECOND, _TYPICAL_BATCH = 400_000, 4096
+# Far apart, so that no stage has the seed of a neighbouring run.
+_STAGE_STRIDE = 2**40 + 15
 
 
 @dataclass
@@ -22,7 +25,8 @@ class Run:
     """The limits and outputs of one training run. The clock starts when it is made.
 
     Training leaves the last `reserve` seconds of `max_seconds` for what comes after it. It takes
-    `fewest_steps` however late it is, so that no model is left untrained.
+    `fewest_steps` however late it is, so that no model is left untrained. `notes` go into every
+    checkpoint, and a run with a `title` is one stage of another.
     """
 
     steps: int | None = None
@@ -34,6 +38,8 @@ class Run:
     distributed: bool = True
     reserve: float = 0.0
     fewest_steps: int = 25
+    title: str = ""
+    notes: dict[str, Any] = field(default_factory=dict)
     started: float = field(default_factory=lambda: monotonic())
 
     def __post_init__(self) -> None:
@@ -54,13 +60,35 @@ class Run:
         self.saved = self.ranks.agree(self.saved)
         seed = self.saved["seed"] if self.seed is None and self.saved else self.seed
         seed = int(torch.randint(2**62, ())) if seed is None else seed
-        self.root = self.ranks.agree(int(seed))
+        self.first_root = self.root = self.ranks.agree(int(seed))
+
+    def stage(self, number: int, title: str, steps: int, deadline: float) -> "Run":
+        """A part of this run with a seed of its own, which ends by the `deadline`."""
+        stage = copy.copy(self)
+        stage.root, stage.title, stage.steps = (
+            self.root + _STAGE_STRIDE * (number + 1),
+            title,
+            steps,
+        )
+        stage.started, stage.reserve = monotonic(), 0.0
+        if self.max_seconds is not None:
+            stage.max_seconds = max(1e-9, deadline - stage.started)
+        return stage
+
+    def refuse_checkpoint(self) -> None:
+        """Raise the error for a checkpoint of another run."""
+        raise ValueError(
+            f"{self.checkpoint} belongs to a run with other data, parts, settings or seed. Repeat "
+            "that call to resume it, or choose another checkpoint path."
+        )
 
     def write_checkpoint(self, model: Model, state: dict[str, Any]) -> None:
         """Save `model`, along with the nested `state` that resumes its training."""
         if self.checkpoint is not None and self.ranks.rank == 0:
             description, tensors = describe(model._contents())
-            description["training"] = _without_tensors(state | {"seed": self.root}, tensors)
+            description["training"] = _without_tensors(
+                state | self.notes | {"seed": self.first_root}, tensors
+            )
             files.write(self.checkpoint, description, tensors)
             self.saved = state
 

@@ -17,6 +17,7 @@ from .mixture.start import Rival, Start
 from .problem import Problem
 from .rows.coordinates import chart_for, covering_law, encoded
 from .rows.rows import Rows
+from .rows.simulator import Simulator
 from .smoothing.candidates import affordable_queries
 from .smoothing.data import SmoothedRows
 from .smoothing.shares import Smoothing, blended, fit_smoothing, with_small_classes
@@ -29,12 +30,14 @@ class Setting:
 
     `field` and `base` are the user's, or copies of those of `init`, or None. `unseen` are the rows
     on the manifold that stop the training, if any do. `gain` is by how many nats the smoothed rows
-    beat the `rival` mixture, where that is known before training.
+    beat the `rival` mixture, where that is known before training. `follows_race` says that a
+    conditional mixture has been trained already.
     """
 
-    def __init__(self, problem: Problem, start: Start | None):
+    def __init__(self, problem: Problem, start: Start | None, follows_race: bool = False):
         parts, tidy, holdout = problem.parts, problem.tidy, problem.holdout
         self.problem, self.tuning, self.gain = problem, parts.tuning, math.inf
+        self.follows_race, self.simulated = follows_race, isinstance(problem.loader, Simulator)
         self.init = None if problem.earlier_mixture else parts.init
         self.field, self.base = parts.field, parts.base
         if self.init is None:
@@ -123,7 +126,10 @@ class Setting:
         self.last_log_snr = min(tuning.most_log_snr, max(least, math.log(self.scale / finest)))
         data.floor = self.scale * math.exp(-self.last_log_snr)
         radii = 2 * bandwidths.log().mean(1).exp() * self.length / self.scale
-        self.patches = smoothing.kernels.cover(some, radii) if self.grid else len(rows)
+        self.patches: float = smoothing.kernels.cover(some, radii) if self.grid else len(rows)
+        if self.simulated:  # The flow sees far more rows than these.
+            self.gain = math.inf
+            self.patches = self.patches if self.grid else self.problem.supply
         return data
 
     def _with_mixture(self, smoothing: Smoothing, queries: int) -> tuple[Smoothing, Rows | None]:

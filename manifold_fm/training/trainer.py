@@ -29,6 +29,7 @@ from .regression import Data, Regression
 from .rows.inputs import read_inputs
 from .rows.loaders import Stream
 from .rows.rows import Rows
+from .rows.simulator import Simulator
 from .run import Run
 from .smoothing.data import SmoothedLoader, SmoothedRows
 
@@ -103,7 +104,7 @@ class Trainer:
         checkpoint_seconds: float = 30.0,
         distributed: bool = True,
     ) -> Flow:
-        """Train on (n, *point_shape) rows or a `DataLoader`, and return the flow.
+        """Train on (n, *point_shape) rows, a `DataLoader` or a simulator, and return the flow.
 
         The arguments mean what they do in `fit`. The budget defaults to 2,000 steps. With
         `validation`, the weights with the lowest loss on it are kept.
@@ -111,7 +112,7 @@ class Trainer:
         if steps is None and max_seconds is None:
             steps = _DEFAULT_STEPS
         run = Run(steps, max_seconds, seed, progress, checkpoint, checkpoint_seconds, distributed)
-        flow, names = self.flow, self.flow.label_names
+        flow, names = self.flow, self.flow._names
         refuse_fitted(flow.field)
         path = self.path or learned(flow.path, "path") or default_path(flow.manifold)
         if path.base is not None and type(flow.base) is Standard:
@@ -121,10 +122,13 @@ class Trainer:
             start = source, source_condition
             rows, held, sources = read_inputs(flow.manifold, names, self.coupling, *given, start)
             if isinstance(rows, Rows):
-                rows = run.ranks.pooled(rows, names, list(names))
-            elif run.ranks.size > 1 and rows.draw(1) and names:  # Ranks must code text alike.
-                run.ranks.pooled(rows.survey(math.inf), names, list(names))
-                rows.pending, names.grows = [], False
+                rows = run.ranks.pooled(rows, names, names.copy())
+            elif (
+                run.ranks.size > 1 and rows.draw(1) and names.has_text
+            ):  # Ranks must code text alike.
+                run.ranks.pooled(rows.survey(math.inf), names, names.copy())
+                rows.restart()
+                names.grows = False
             parts = rows, path, self.coupling, self.loss_weight, sources, self.batch_size
             train(self, Regression(flow, *parts, self.precision == "bfloat16"), held, run, rows)
         return flow
@@ -135,7 +139,7 @@ def train(
     objective: Regression,
     held: Data | None,
     run: Run,
-    rows: Rows | Stream,
+    rows: Rows | Stream | Simulator,
     users_code: bool = True,
 ) -> None:
     """Minimise the objective, which was made from `rows`, as the trainer says."""

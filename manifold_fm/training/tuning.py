@@ -69,6 +69,24 @@ class Tuning:
     mlp_batch: int = 2048
     crease_batch: int = 1024  # Fewer rows are affordable there, and steps matter more.
     gpu_batch_factor: int = 8  # Larger fills a GPU, and waits longer for the CPU's draws.
+    encoder_cost: float = 8.0  # The cap is divided by this with your own encoder,
+    encoder_batch: int = 512  # whose activations need a smaller batch.
+    rival_draws: float = 0.15  # The cap's share after a conditional mixture, which it seldom beats.
+
+    # The conditional mixture
+    summary_width: int = 128  # Of the layers that read features. Larger is slower, and overfits.
+    summary_layers: int = 2
+    head_width: int = 32  # The components share these numbers. More lets each fit its own noise.
+    masked_width: int = 128  # Of the layers that read earlier coordinates.
+    masked_layers: int = 2
+    mixed_components: int = 96  # For all coordinates, and 2 to 16 each. More fit finer shapes.
+    most_anchors: int = 128  # More follow more modes, at a cost in each step.
+    rows_per_anchor: int = 200  # Fewer overfit.
+    likelihood_batch: int = 256  # Larger wastes less time in Python, and takes fewer steps.
+    first_round: int = 600  # Steps for each candidate. More choose better, and waste more.
+    round_growth: float = 2.5  # Higher restarts less often, and overshoots the best length more.
+    most_likelihood_steps: int = 16_000  # About a minute on one core.
+    likelihood_rate: float = 1e-2  # As `learning_rate`.
 
     # The optimiser
     learning_rate: float = 1e-2  # Higher learns sooner, and is less stable.

@@ -11,7 +11,7 @@ from typing import Any, Protocol, runtime_checkable
 import torch
 from torch.utils.data import DataLoader, IterableDataset, SequentialSampler
 
-from ...fields.conditions import LabelNames
+from ...fields.names import ConditionNames
 from ...manifolds.base import Manifold
 from .rows import Rows
 
@@ -33,7 +33,7 @@ class _Reshuffled(Protocol):
 class Stream:
     """Rows from a loader of `points` or `(points, condition)` batches."""
 
-    def __init__(self, manifold: Manifold, loader: DataLoader, names: LabelNames):
+    def __init__(self, manifold: Manifold, loader: DataLoader, names: ConditionNames):
         self.manifold, self.loader, self.names = manifold, loader, names
         self.sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
         self.batches, self.epochs = self._batches(), 0
@@ -56,6 +56,14 @@ class Stream:
             if number < 0:
                 raise ValueError("The DataLoader gave no batch. It must be able to start again.")
             yield None
+
+    def keep(self, rows: Rows) -> None:
+        """Take the rows of set-up as those with which later ones are compared."""
+        self.surveyed = rows
+
+    def restart(self) -> None:
+        """Begin again, so that what follows does not depend on how much was read before."""
+        self.batches, self.epochs, self.pending = self._batches(), 0, []
 
     def draw(self, n: int) -> Rows:
         """n of the next batches' rows, which are shuffled among themselves."""
@@ -122,7 +130,7 @@ class Stream:
         if rows.labels is not None and self.surveyed.labels is not None:
             unseen = rows.labels[~torch.isin(rows.labels, self.surveyed.labels)]
             if len(unseen):
-                label = self.names[int(unseen[0])] if self.names else int(unseen[0])
+                label = self.names.labels[int(unseen[0])] if self.names.labels else int(unseen[0])
                 raise ValueError(
                     f"The label {label!r} is not among the first {len(self.surveyed):,} rows of "
                     f"the DataLoader, from which the classes were taken. {_SHUFFLE}"

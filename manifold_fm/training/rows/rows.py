@@ -13,7 +13,8 @@ from torch import Tensor
 from ..._inputs import as_weights
 from ..._modes import with_float64
 from ..._random import options, permutation
-from ...fields.conditions import LabelNames, are_labels, as_condition, read_condition
+from ...fields.conditions import are_labels, as_condition
+from ...fields.names import ConditionNames
 from ...flows.files import digest
 from ...manifolds.base import Manifold
 from ...manifolds.shapes import batch_shape
@@ -44,7 +45,7 @@ class Rows:
         cls,
         manifold: Manifold,
         name: str,
-        names: LabelNames,
+        names: ConditionNames,
         points: Any,
         condition: Any = None,
         weights: Any = None,
@@ -60,7 +61,7 @@ class Rows:
                 f"(n, {', '.join(map(str, manifold.point_shape))})."
             )
         if condition is not None:
-            condition = read_condition(condition, names).detach().to(points.device)
+            condition = names.read(condition).detach().to(points.device)
             if condition.shape[:1] != batch:
                 raise ValueError(
                     f"The condition has shape {tuple(condition.shape)}, but {name} has "

@@ -78,9 +78,12 @@ class Tidy:
 def on_cpu(manifold: Manifold, rows: Rows) -> Rows:
     """The rows in float64 on the CPU, where all set-up is done."""
     exact = rows.points.dtype == torch.float64
-    rows = rows.map(
+    condition = rows.condition  # It keeps its dtype, since it may be far larger than the points.
+    rows = replace(rows, condition=None).map(
         lambda part: part.to("cpu", torch.float64 if part.is_floating_point() else None)
     )
+    if condition is not None:
+        rows.condition = condition.to("cpu", torch.float32 if condition.itemsize < 4 else None)
     return (
         rows if exact else replace(rows, points=blockwise(manifold, manifold.project, rows.points))
     )

@@ -15,7 +15,7 @@ from ..tuning import Tuning
 from .shares import Smoothing
 
 # Reading a row from a loader costs more than a step on it, so each is drawn this often.
-_DRAWS_PER_READ = 4
+DRAWS_PER_READ = 4
 
 
 class SmoothedBatch(NamedTuple):
@@ -150,12 +150,12 @@ class SmoothedLoader:
 
     def draw(self, n: int) -> SmoothedBatch:
         """n kernels."""
-        if self.draws_left < n and (fresh := self.read(-(-n // _DRAWS_PER_READ))):
+        if self.draws_left < n and (fresh := self.read(-(-n // DRAWS_PER_READ))):
             known = self.like.candidates
             self.nearest = known.counterparts(fresh, self.smooth)
             boosts = known.rows.batch_shares / known.rows.class_shares
             self.rows = replace(fresh, weights=boosts[known.rows.classes[self.nearest]])
-            self.draws_left = _DRAWS_PER_READ * len(fresh)
+            self.draws_left = DRAWS_PER_READ * len(fresh)
         self.draws_left -= n
         index = self.rows.choose(n)
         rows = self.rows[index]

@@ -1,0 +1,199 @@
+"""Networks that turn a condition into a vector."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import silu
+
+from .._inputs import refuse_rows
+from .._modes import with_float64
+from ..manifolds.warps import Warp
+from .conditions import Encoded, as_condition
+from .layers import Dense, hidden_layers
+from .names import Column, as_columns, places
+
+# Past this many deviations a value counts by its logarithm, so that none swamps the rest.
+_LINEAR_RANGE = 4.0
+SUMMARY_WIDTH = 64
+
+
+def squashed(standard: Tensor) -> Tensor:
+    """Standardised values, with the far ones drawn in."""
+    return _LINEAR_RANGE * (standard / _LINEAR_RANGE).asinh()
+
+
+class Labels(nn.Module):
+    """Embeds the sorted integer labels `values` as vectors of `width` numbers."""
+
+    def __init__(self, values: Tensor, width: int):
+        super().__init__()
+        self.values, self.width = values, width
+        self.table = nn.Parameter(torch.zeros(len(values), width, dtype=torch.float32))
+
+    def check(self, condition: Any, batch: Sequence[int]) -> Tensor:
+        """The labels, one per row. Refuses those that training did not see."""
+        labels = as_condition(condition, batch, ())
+        known = f"is not one of the training labels {self.values[:20].tolist()}."
+        refuse_rows(~torch.isin(labels, self.values.to(labels.device)), "condition", known)
+        return labels.long()
+
+    def forward(self, labels: Tensor, batch: Sequence[int]) -> tuple[Tensor, Tensor]:
+        """The (rows, width) embedding, which is NaN for an unknown label, and classes from 1 up."""
+        labels, values = labels.expand(tuple(batch)).flatten(), self.values.to(labels.device)
+        index = torch.searchsorted(values[:-1], labels.contiguous())
+        unknown = (values[index] != labels)[:, None]
+        return self.table.index_select(0, index).masked_fill(unknown, torch.nan), index + 1
+
+
+class Embedding(nn.Module):
+    """Embeds conditions of one `shape` as `width` numbers, which are linear in their summary.
+
+    The summary has `summary_width` numbers, and comes from a residual MLP with `layers` hidden
+    layers. A solve takes it once for each observation, by `encode`.
+    """
+
+    def __init__(
+        self, shape: Sequence[int], inputs: int, width: int, summary_width: int, layers: int
+    ):
+        super().__init__()
+        self.shape, self.width = tuple(shape), width
+        self.summary_width, self.layers = summary_width, layers
+        self.inner, self.outer = Dense(inputs, summary_width), Dense(summary_width, width)
+        self.hidden = hidden_layers(summary_width, layers)
+
+    def prepare(self, condition: Tensor) -> Tensor:
+        """What no weight affects, of (n, *shape) conditions."""
+        return condition
+
+    @abstractmethod
+    def _first_layer(self, prepared: Tensor) -> Tensor: ...
+
+    def summarise(self, prepared: Tensor) -> Tensor:
+        """The (n, summary_width) summaries of prepared conditions."""
+        h = silu(self._first_layer(prepared.to(self.inner.weight.device)))
+        for layer in self.hidden:
+            h = h + silu(layer(h))
+        return h
+
+    def encode(self, condition: Tensor) -> Tensor:
+        """The summaries of (n, *shape) conditions."""
+        return self.summarise(self.prepare(condition))
+
+    def check(self, condition: Any, batch: Sequence[int]) -> Tensor:
+        """The conditions, one in each row."""
+        return as_condition(condition, batch, self.shape)
+
+    def forward(self, condition: Tensor | Encoded, batch: Sequence[int]) -> tuple[Tensor, Tensor]:
+        """The (rows, width) embedding, and the class 0 for each row."""
+        if isinstance(condition, Encoded):
+            out = self.outer(condition.summary)
+        else:
+            own = condition.shape[: max(0, condition.ndim - len(self.shape))]
+            rows = condition.expand(*own, *self.shape).reshape(-1, *self.shape)
+            out = self.outer(self.encode(rows)).view(*own, -1)
+            out = out.expand(*batch, -1).reshape(-1, self.width)
+        return out, torch.zeros(out.shape[0], dtype=torch.long, device=out.device)
+
+
+class Features(Embedding):
+    """Reads features of the shape of `mean`, standardised by it and by `spread`.
+
+    With a `warp`, the flattened features pass through it first, and far ones are drawn in. Their
+    product with `whitener`, (k, k), is read as well, which shows small differences between nearly
+    equal features. Each label of a table's `columns` has a vector of its own.
+    """
+
+    def __init__(
+        self,
+        mean: Tensor,
+        spread: Tensor,
+        width: int,
+        warp: Warp | None = None,
+        whitener: Tensor | None = None,
+        columns: Sequence[Column] | None = None,
+        summary_width: int | None = None,
+        layers: int | None = None,
+    ):
+        inputs = mean.numel() * (1 if whitener is None else 2)
+        super().__init__(mean.shape, inputs, width, summary_width or SUMMARY_WIDTH, layers or 0)
+        self.mean, self.spread, self.warp, self.whitener = mean, spread, warp, whitener
+        self.columns = as_columns(columns)
+        self.label_places: list[int] = []
+        self.first_codes: list[int] = []
+        count = 0
+        for column, at in places(self.columns):
+            for place in range(at.start, at.stop) if column.labels else ():
+                self.label_places.append(place)
+                self.first_codes.append(count)
+                count += len(column.labels)
+        if count:
+            self.table = nn.Parameter(torch.zeros(count, self.summary_width, dtype=torch.float32))
+
+    def standardised(self, condition: Tensor) -> Tensor:
+        """The (n, k) features at unit scale, in float64."""
+        features = condition.reshape(-1, self.mean.numel())
+        features = features.to(with_float64(features.device)).double()
+        if self.warp is not None:
+            features = self.warp.encode(features)
+        return (features - self.mean.to(features).flatten()) / self.spread.to(features).flatten()
+
+    def prepare(self, condition: Tensor) -> Tensor:
+        values = self.standardised(condition)
+        if self.whitener is not None:
+            values = torch.cat([values, values @ self.whitener.to(values)], 1)
+        values = values if self.warp is None else squashed(values)
+        if self.label_places:
+            codes = condition[:, self.label_places].to(values)
+            values = torch.cat([values, codes + codes.new_tensor(self.first_codes)], 1)
+        return values.to(torch.promote_types(self.inner.weight.dtype, torch.float32))
+
+    def _first_layer(self, prepared: Tensor) -> Tensor:
+        h = self.inner(prepared[:, : self.inner.in_features])
+        if not self.label_places:
+            return h
+        codes = prepared[:, self.inner.in_features :].long()
+        return h + nn.functional.embedding(codes, self.table).sum(1)
+
+
+class Encoder(Embedding):
+    """Reads the `outputs` numbers that the user's `encoder` gives for each row."""
+
+    def __init__(
+        self,
+        encoder: nn.Module,
+        shape: Sequence[int],
+        outputs: int,
+        width: int,
+        columns: Sequence[Column] | None = None,
+        summary_width: int = SUMMARY_WIDTH,
+        layers: int = 0,
+    ):
+        super().__init__(shape, outputs, width, summary_width, layers)
+        self.encoder, self.outputs, self.columns = encoder, outputs, as_columns(columns)
+
+    def _first_layer(self, prepared: Tensor) -> Tensor:
+        return self.inner(run_encoder(self.encoder, prepared, self.columns))
+
+
+def run_encoder(encoder: nn.Module, condition: Tensor, columns: Sequence[Column]) -> Tensor:
+    """The encoder's (n, k) output. It gets floats in its own dtype, and a table as a dict."""
+    weights = (weight for weight in encoder.parameters() if weight.is_floating_point())
+    like, n = next(weights, torch.empty(0, device=condition.device)), condition.shape[0]
+
+    def taken(values: Tensor, is_whole: bool) -> Tensor:
+        return values.to(like.device, torch.long if is_whole else like.dtype, copy=True)
+
+    given: Any = {
+        c.name: taken(condition[:, at].reshape(n, *c.shape), c.kind in ("label", "integer"))
+        for c, at in places(columns)
+    }
+    out = encoder(given or taken(condition, not condition.is_floating_point()))
+    if not isinstance(out, Tensor) or out.shape[:1] != (n,) or not out.is_floating_point():
+        found = f"{out.dtype} of shape {tuple(out.shape)}" if isinstance(out, Tensor) else type(out)
+        raise ValueError(
+            f"For {n} rows the encoder returned {found}. It must return floats of shape ({n}, k)."
+        )
+    return out[..., None].flatten(1)

@@ -1,0 +1,90 @@
+"""The objective of a conditional mixture."""
+
+import torch
+from torch import Tensor, nn
+
+from ..._random import options
+from ...mixtures.conditional import ConditionalMixture
+from ..problem import Problem
+from ..rows.coordinates import encoded
+from ..rows.rows import Rows
+from ..smoothing.data import DRAWS_PER_READ
+
+_FIRST_LOG_NOISE = -3.0
+# In deviations. The square of a row that lies farther out would overflow float32.
+_FARTHEST = 1e6
+_CACHED_NUMBERS, _GEOMETRY_ROWS = 2**26, 1024
+
+
+class Likelihood(nn.Module):
+    """−mean log q(x | c), with noise in the last layer's weights and a cost for their precision.
+
+    That is a variational bound (Graves, 2011), whose prior has a variance of its own for each
+    input and each kind of output (Neal, 1996). So the components' weights, means and shapes follow
+    the condition only as far as the rows show that they do.
+    """
+
+    blocks = 1
+
+    def __init__(self, law: ConditionalMixture, problem: Problem, batch_size: int):
+        super().__init__()
+        self.law, self.problem, self.batch_size = law, problem, batch_size
+        self.log_noise = nn.Parameter(torch.full_like(law.head, _FIRST_LOG_NOISE))
+        rest, held, validation = problem.holdout
+        self.streams = problem.loader is not None and not problem.loader.repeats
+        self.barred = held.hashes() if self.streams and held and not validation else None
+        self.count = max(len(rest), problem.supply * len(rest) / len(problem.tidy.rows))
+        self.restart()
+
+    def restart(self) -> None:
+        """Go back to the rows of set-up."""
+        self.rows, self.draws_left = self.problem.holdout.rest, 0
+        if self.streams or not hasattr(self, "cache"):
+            self.cache: list[Tensor] = []
+            self.known = torch.zeros(len(self.rows), dtype=torch.bool)
+
+    def examples(self, n: int) -> list[Tensor]:
+        """Prepared conditions, and the coordinates of their points."""
+        if self.streams and self.draws_left < n:
+            fresh = self.problem.fresh_rows(-(-n // DRAWS_PER_READ), self.barred)
+            self.rows = fresh or self.rows
+            self.draws_left = DRAWS_PER_READ * len(self.rows)
+        self.draws_left -= n
+        index, head = self.rows.choose(n), self.law.head
+        assert self.rows.condition is not None
+        condition = self.law.embedding.prepare(self.rows.condition[index]).to(head.device)
+        return [condition, *(part.to(head) for part in self._coordinates(index))]
+
+    def loss(self, *examples: Tensor) -> Tensor:
+        """The bound, for each row."""
+        (condition, *coordinates), law, noise = examples, self.law, self.log_noise.exp()
+        head = torch.addcmul(law.head, noise, torch.randn(noise.shape, **options(noise)))
+        log_q = law.density(law.embedding.summarise(condition), head, *coordinates)
+        priors = torch.addcmul(law.head.square(), noise, noise).mean(1)
+        cost = law.head.shape[1] / 2 * priors.log().sum() - self.log_noise.sum()
+        return cost / self.count - log_q.mean()
+
+    def _coordinates(self, index: Tensor) -> list[Tensor]:
+        """The geometry costs as much as a step, so each row's is kept once it is known."""
+        if not self.cache and not self.streams:
+            first = self._computed(self.rows[:1])
+            if len(self.rows) * sum(map(torch.numel, first)) <= _CACHED_NUMBERS:
+                self.cache = [p.new_empty(len(self.rows), *p.shape[1:]) for p in first]
+        wanted, places = index.unique(return_inverse=True)
+        if not self.cache:
+            return [part[places] for part in self._computed(self.rows[wanted])]
+        if len(wanted := wanted[~self.known[wanted]]):
+            for store, part in zip(self.cache, self._computed(self.rows[wanted]), strict=True):
+                store[wanted] = part
+            self.known[wanted] = True
+        return [store.index_select(0, index) for store in self.cache]
+
+    def _computed(self, rows: Rows) -> list[Tensor]:
+        law, found = self.law, []
+        dtype = torch.promote_types(law.head.dtype, torch.float32)
+        for start in range(0, len(rows), _GEOMETRY_ROWS):
+            part = encoded(law.chart, rows[start : start + _GEOMETRY_ROWS])
+            assert part.condition is not None
+            parts = law.coordinates(part.points, law.centres(part.condition))
+            found.append([p.nan_to_num(0).clamp(-_FARTHEST, _FARTHEST).to(dtype) for p in parts])
+        return [torch.cat(column) for column in zip(*found, strict=True)]

@@ -1,0 +1,87 @@
+"""The embedding that suits some rows' conditions."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from .._modes import evaluating
+from ..fields.embeddings import SUMMARY_WIDTH, Embedding, Encoder, Features, Labels, run_encoder
+from ..fields.names import Column, places
+from ..manifolds.charts import Whitening
+from ..manifolds.warps import Warp, usual_range
+from .rows.rows import Rows
+
+_SURVEYED_NUMBERS, _FEWEST_ROWS, _MOST_ROWS = 2**20, 200, 20_000
+# With more features than this, their whitened copies would mostly add noise.
+_MOST_WHITENED = 64
+# Directions in which standardised features vary by less than these are rounding, or no news.
+_LEAST_DEVIATION, _THIN_DEVIATION = 3e-3, 0.3
+
+
+def embedding_for(
+    rows: Rows, columns: Sequence[Column], encoder: nn.Module | None, width: int
+) -> Labels | Embedding | None:
+    """That of a flow's field."""
+    if rows.label_values is not None:
+        return Labels(rows.label_values, width)
+    return None if rows.condition is None else reader_for(rows, columns, encoder, width)
+
+
+def reader_for(
+    rows: Rows,
+    columns: Sequence[Column],
+    encoder: nn.Module | None,
+    width: int,
+    summary_width: int = SUMMARY_WIDTH,
+    layers: int = 0,
+) -> Features | Encoder:
+    """The embedding of rows that have features."""
+    assert rows.condition is not None
+    if encoder is not None:
+        with evaluating(encoder), torch.no_grad():
+            outputs = run_encoder(encoder, rows.condition[:2], columns).shape[1]
+        return Encoder(
+            encoder, rows.condition.shape[1:], outputs, width, columns, summary_width, layers
+        )
+    values, shape = usual_features(rows, columns)[0], rows.condition.shape[1:] or (1,)
+    whitening = Whitening.of(values, warping="usual", rotated=False)
+    whitening.warp = whitening.warp or Warp(values.new_zeros(6, values.shape[1]))
+    whitening = replace(whitening, spread=without_codes(whitening.spread, columns))
+    scales = whitening.shift.view(shape), whitening.spread.view(shape)
+    whitener = _whitener(whitening.encode(values))
+    return Features(*scales, width, whitening.warp, whitener, columns, summary_width, layers)
+
+
+def usual_features(rows: Rows, columns: Sequence[Column]) -> tuple[Tensor, Tensor]:
+    """Some rows' (n, k) features with the median for each stray code, and which were such."""
+    assert rows.condition is not None
+    count = min(_MOST_ROWS, max(_FEWEST_ROWS, _SURVEYED_NUMBERS // rows.condition[0].numel()))
+    condition = rows.resampled(count).condition
+    assert condition is not None
+    values = condition.reshape(len(condition), -1).double()
+    low, high = usual_range(values)
+    stray = (values < low) | (values > high)
+    return torch.where(stray, values.median(0).values, values), stray
+
+
+def without_codes(spread: Tensor, columns: Sequence[Column]) -> Tensor:
+    """The spreads, infinite where a table has the code of a label, which is no quantity."""
+    spread = spread.clone()
+    for column, at in places(columns):
+        if column.labels:
+            spread[at] = math.inf
+    return spread
+
+
+def _whitener(standard: Tensor) -> Tensor | None:
+    """A matrix that brings thin directions of (n, k) features to unit scale, if there are any."""
+    count, size = standard.shape
+    if not 1 < size <= min(_MOST_WHITENED, count / 10):
+        return None
+    variances, axes = torch.linalg.eigh(standard.T.cov())
+    deviations = variances.clamp_min(0).sqrt()
+    thin = (deviations > _LEAST_DEVIATION) & (deviations < _THIN_DEVIATION)
+    return axes * torch.where(thin, 1 / deviations, 0) if thin.any() else None
