@@ -109,6 +109,14 @@ def as_weights(weights: Any, rows: int) -> Tensor:
     return weights
 
 
+def as_levels(levels: Any) -> Tensor:
+    """The probabilities of credible regions, as a float64 vector."""
+    values = as_floats(levels, "levels").detach().cpu().double().flatten()
+    if not ((values > 0) & (values < 1)).all():
+        raise ValueError(f"levels must lie strictly between 0 and 1, as 0.9 does, not {levels!r}.")
+    return values
+
+
 def refuse_oversized(numbers: int, dtype: torch.dtype, request: str) -> None:
     """Refuse, before any work, a result of so many numbers that memory cannot hold it."""
     if not hasattr(os, "sysconf"):  # Windows refuses such an allocation at once by itself.

@@ -6,11 +6,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ._inputs import as_levels
 from .couplings import OptimalTransport, assignment
+from .flows.flow import Flow
 from .manifolds.base import Manifold
 
-__all__ = ["nll", "squared_mmd", "wasserstein", "memorisation", "Estimate", "Memorisation"]
+__all__ = ["nll", "coverage", "squared_mmd", "wasserstein", "memorisation"]
+__all__ += ["Estimate", "Coverage", "Memorisation"]
 _MOST_TRANSPORTED = 10_000
+_LEVELS = tuple(step / 20 for step in range(1, 20))
+# With few conditions, each gets a share of the first number of draws.
+_DRAWS_IN_ALL, _FEWEST_DRAWS, _CHUNK_DRAWS = 20_000, 63, 2**16
+_TIE = 1e-6
 
 
 class Estimate(NamedTuple):
@@ -18,6 +25,20 @@ class Estimate(NamedTuple):
 
     mean: float
     standard_error: float
+
+
+class Coverage(NamedTuple):
+    """The share of the points, `covered`, that lie in the densest region of each of the `levels`.
+
+    A calibrated model covers each level to within about two `standard_error`s, and one that is too
+    sure of itself covers less. `credibility` is the level of the smallest region that holds each
+    point.
+    """
+
+    levels: Tensor
+    covered: Tensor
+    standard_error: Tensor
+    credibility: Tensor
 
 
 class Memorisation(NamedTuple):
@@ -38,6 +59,50 @@ def nll(flow: Any, x: Any, **options: Any) -> Estimate:
     if len(values) < 2:
         raise ValueError("A standard error needs at least 2 points.")
     return Estimate(float(values.mean()), float(values.std()) / math.sqrt(len(values)))
+
+
+def coverage(
+    flow: Flow,
+    x: Any,
+    *,
+    condition: Any = None,
+    levels: Any = _LEVELS,
+    draws: int | None = None,
+    generator: torch.Generator | None = None,
+    **options: Any,
+) -> Coverage:
+    """How often the flow's credible regions hold n true points, each given its own condition.
+
+    With k of a condition's `draws` denser than its point, the point's credibility is
+    (k + u) / (draws + 1), for a uniform u. That is uniform on [0, 1] under a calibrated model,
+    however few the draws, which are 63 or more by default. `options` go to `Flow.distribution`.
+    Hermans et al., "A Trust Crisis in Simulation-Based Inference?" (2021).
+    """
+    x = _samples(flow.manifold, 2, x=x)[0]
+    levels = as_levels(levels)
+    law = flow.distribution(condition, **options)
+    count = law.batch_shape.numel()
+    if count not in (1, len(x)):
+        raise ValueError(f"There are {count} conditions for {len(x)} points. Pass 1 or {len(x)}.")
+    draws = max(_FEWEST_DRAWS, _DRAWS_IN_ALL // count) if draws is None else draws
+    if not hasattr(draws, "__index__") or draws < 1:
+        raise ValueError(f"draws must be a positive integer, but it is {draws!r}.")
+    with torch.no_grad():
+        shape = law.batch_shape if count > 1 else (len(x), *law.batch_shape)
+        own = law.log_prob(x.view(*shape, *law.event_shape)).flatten().cpu()
+    denser, tied = torch.zeros(len(x)).double(), torch.zeros(len(x)).double()
+    for chunk in torch.arange(draws).split(max(1, _CHUNK_DRAWS // count)):
+        logs = law.sample_and_log_prob((len(chunk),), generator)[1].cpu()
+        logs = logs.double().view(len(chunk), count).T.sort().values.contiguous()
+        # Rounding must not break a tie, as under a uniform law.
+        near = own.view(count, -1) + own.new_tensor([-_TIE, _TIE]).view(2, 1, 1)
+        below, through = (torch.searchsorted(logs, edge).flatten() for edge in near)
+        denser, tied = denser + len(chunk) - through, tied + through - below
+    device = None if generator is None else generator.device
+    uniform = torch.rand(len(x), generator=generator, dtype=torch.float64, device=device).cpu()
+    credibility = (denser + uniform * (tied + 1)) / (draws + 1)
+    covered = (credibility <= levels[:, None]).double().mean(1)
+    return Coverage(levels, covered, (levels * (1 - levels) / len(x)).sqrt(), credibility)
 
 
 def squared_mmd(manifold: Manifold, x: Any, y: Any, width: float) -> float:

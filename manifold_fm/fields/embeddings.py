@@ -101,9 +101,7 @@ class Embedding(nn.Module):
 class Features(Embedding):
     """Reads features of the shape of `mean`, standardised by it and by `spread`.
 
-    With a `warp`, the flattened features pass through it first, and far ones are drawn in. Their
-    product with `whitener`, (k, k), is read as well, which shows small differences between nearly
-    equal features. Each label of a table's `columns` has a vector of its own.
+    With a `warp`, the flattened features pass through it first, and far ones are drawn in. Each label of a table's `columns` has a vector of its own.
     """
 
     def __init__(
@@ -112,14 +110,14 @@ class Features(Embedding):
         spread: Tensor,
         width: int,
         warp: Warp | None = None,
-        whitener: Tensor | None = None,
         columns: Sequence[Column] | None = None,
         summary_width: int | None = None,
         layers: int | None = None,
     ):
-        inputs = mean.numel() * (1 if whitener is None else 2)
-        super().__init__(mean.shape, inputs, width, summary_width or SUMMARY_WIDTH, layers or 0)
-        self.mean, self.spread, self.warp, self.whitener = mean, spread, warp, whitener
+        super().__init__(
+            mean.shape, mean.numel(), width, summary_width or SUMMARY_WIDTH, layers or 0
+        )
+        self.mean, self.spread, self.warp = mean, spread, warp
         self.columns = as_columns(columns)
         self.label_places: list[int] = []
         self.first_codes: list[int] = []
@@ -132,18 +130,11 @@ class Features(Embedding):
         if count:
             self.table = nn.Parameter(torch.zeros(count, self.summary_width, dtype=torch.float32))
 
-    def standardised(self, condition: Tensor) -> Tensor:
-        """The (n, k) features at unit scale, in float64."""
-        features = condition.reshape(-1, self.mean.numel())
-        features = features.to(with_float64(features.device)).double()
-        if self.warp is not None:
-            features = self.warp.encode(features)
-        return (features - self.mean.to(features).flatten()) / self.spread.to(features).flatten()
-
     def prepare(self, condition: Tensor) -> Tensor:
-        values = self.standardised(condition)
-        if self.whitener is not None:
-            values = torch.cat([values, values @ self.whitener.to(values)], 1)
+        """The features at unit scale, and then each label's row in the `table`."""
+        condition = condition.reshape(-1, self.mean.numel()).to(with_float64(condition.device))
+        values = condition.double() if self.warp is None else self.warp.encode(condition.double())
+        values = (values - self.mean.to(values).flatten()) / self.spread.to(values).flatten()
         values = values if self.warp is None else squashed(values)
         if self.label_places:
             codes = condition[:, self.label_places].to(values)

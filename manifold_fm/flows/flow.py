@@ -101,10 +101,8 @@ class Flow(Model):
             raise ValueError(f"A flow runs over t in [0, 1], but t0 = {t0} and t1 = {t1}.")
         return Solve(self, guidance, accuracy).carry(x, condition, t0, t1, differentiable)
 
-    def distribution(
-        self, condition: Any = None, **options: Any
-    ) -> torch.distributions.Distribution:
-        """The flow as a torch `Distribution`, with `sample`, `rsample` and `log_prob`.
+    def distribution(self, condition: Any = None, **options: Any) -> FlowDistribution:
+        """The flow as a torch `Distribution`, with `sample`, `rsample`, `log_prob` and `mode`.
 
         Its batch shape is that of the conditions, so m of them give samples of shape
         (n, m, *point_shape). As in torch, `rsample` and `log_prob` carry the weights' gradients.
@@ -112,12 +110,20 @@ class Flow(Model):
         """
         return FlowDistribution(self, condition, options)
 
+    def mode(self, condition: Any = None, **options: Any) -> Tensor:
+        """The point of highest density: (*point_shape), or (m, *point_shape) for m conditions.
+
+        It climbs `log_prob` from the best four of 256 fixed draws, so it can miss a spike that
+        holds under a hundredth of the mass. `options` are those of `distribution`.
+        """
+        return self.distribution(condition, **options).mode
+
     def sampler(self, steps: int = 8, *, method: str = "rk4", guidance: float = 1.0) -> nn.Module:
         """A frozen copy of the flow as a module (noise[, condition]) ↦ points, for `torch.export`.
 
         `noise`, (n, *point_shape), is drawn from `base`, and moved by `steps` equal steps. It
         checks nothing: pass one condition per row, with a text label as its place in
-        `label_names`. A mesh and a geomstats space compute in NumPy, and cannot be exported.
+        `label_names`, and a table as one vector. A mesh and a geomstats space compute in NumPy, and cannot be exported.
         """
         frozen = copy_of(self).requires_grad_(False)
         return Sampler(frozen, guidance, {"steps": steps, "method": method}).eval()

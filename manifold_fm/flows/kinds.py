@@ -117,7 +117,7 @@ KINDS = {
     "optimal_transport": Kind(OptimalTransport, "manifold"),
     "entropic_transport": Kind(EntropicTransport, "manifold regularisation"),
     "labels": Kind(Labels, "values width"),
-    "features": Kind(Features, "mean spread width warp whitener columns summary_width layers"),
+    "features": Kind(Features, "mean spread width warp columns summary_width layers"),
     "encoder": Kind(Encoder, "encoder shape outputs width columns summary_width layers"),
     "network": Kind(
         ResidualNetwork, "centre length outputs width layers waves=wave_count grid=grid_shape"

@@ -11,11 +11,14 @@ from ..distributions import check_count
 from ..fields.conditions import Observations
 from ..fields.multiscale import MultiScaleField
 from ..manifolds.shapes import batch_shape
+from .mode import densest
 from .model import Model
 from .solve import Solve, as_taken
 
 # A solve's graph takes megabytes for each row, so gradients are taken for so many at a time.
 _GRAPH_ROWS = 128
+# A mode that holds a hundredth of the mass is seldom missed by so many draws.
+_MODE_DRAWS, _MODE_NUMBERS = 256, 2**22
 
 
 class Sampler(nn.Module):
@@ -77,6 +80,49 @@ class FlowDistribution(torch.distributions.Distribution):
         if isinstance(solve.field, MultiScaleField) and solve.field.needs_recipe:
             return _Rescored.apply(solve, *rows, *flow.parameters()).view(batch)
         return solve.carry_rows(*rows, 1.0, 0.0, torch.is_grad_enabled()).view(batch)
+
+    def sample_and_log_prob(
+        self, sample_shape: Sequence[int] = (), generator: torch.Generator | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Detached points and their log densities, from one solve."""
+        flow, batch = self.flow, torch.Size((*sample_shape, *self.batch_shape))
+        check_count(batch.numel(), flow.manifold, flow.dtype)
+        solve = Solve(flow, self.guidance, self.accuracy, True, generator=generator)
+        with torch.no_grad():
+            x, logs = solve.draw_rows(batch.numel(), self._conditions(batch), flow.dtype, False)
+        return x.view(batch + self.event_shape), logs.view(batch)
+
+    @property
+    def mode(self) -> Tensor:
+        """The densest point for each condition, of shape (*batch_shape, *point_shape)."""
+        flow, count = self.flow, self.batch_shape.numel()
+        device = with_float64(flow.device or CPU)
+        source = torch.Generator(device).manual_seed(0)
+        solve = Solve(flow, self.guidance, self.accuracy, True, generator=source)
+        chart = solve.chart or getattr(flow._reader, "chart", None)
+        space, modes = flow.manifold if chart is None else chart.space, []
+        with exact_arithmetic(device, False):
+            given = self._conditions(self.batch_shape)
+
+            def of(laws: Tensor, times: int) -> Observations | None:
+                return given and Observations(given.table, laws.cpu().repeat_interleave(times))
+
+            def log_prob(z: Tensor, laws: Tensor) -> Tensor:
+                x = z.flatten(0, 1) if chart is None else chart.decode(z.flatten(0, 1))
+                rows = of(laws + first, z.shape[1])
+                return solve.carry_rows(x, rows, 1.0, 0.0, False).view(z.shape[:2])
+
+            size = max(1, _MODE_NUMBERS // (_MODE_DRAWS * self.event_shape.numel() * space.dim))
+            for first in range(0, count, size):
+                laws = torch.arange(first, min(count, first + size))
+                rows = len(laws) * _MODE_DRAWS, of(laws, _MODE_DRAWS)
+                x, logs = (part.to(device) for part in solve.draw_rows(*rows, torch.float64, False))
+                z = (x if chart is None else chart.encode(x)).unflatten(0, (len(laws), -1))
+                z = densest(space, log_prob, z, logs.view(len(laws), -1))
+                modes.append(z if chart is None else chart.decode(z))
+            x = torch.cat(modes) if modes else torch.empty(0, *self.event_shape)
+            x = flow.manifold.project(x.to(flow.dtype))
+            return x.view(self.batch_shape + self.event_shape).to(flow.device)
 
     def _conditions(self, batch: torch.Size) -> Observations | None:
         """They are encoded at each call, since the weights may have changed."""

@@ -21,9 +21,9 @@ from ..manifolds.shapes import batch_shape
 from .classes import ClassMixture, Generator, GivenClasses
 
 LOG_NORMAL = math.log(math.tau) / 2
-# The biases learn this many times faster than the weights, and the weights of deviations this
-# share as fast. Otherwise a component widens to cover its errors before its mean has moved.
-_BIAS_GAIN, SPREAD_GAIN = 3.0, 0.2
+# How fast the last layer's biases and weights learn, and the share of that for the weights of
+# deviations. At equal rates, a component widens to cover its errors before its mean has moved.
+_BIAS_GAIN, _WEIGHT_GAIN, SPREAD_GAIN = 3.0, 0.7, 0.2
 # A component this many nats behind the best adds nothing, and its exp would be a slow denormal.
 _NEGLIGIBLE = 40.0
 MOST_LOG_PRECISION = 14.0
@@ -120,7 +120,10 @@ class ConditionalMixture(Distribution, nn.Module):
         """(..., components, n) outputs of the last layer. Rows go last, where kernels are fast."""
         flat = weights.flatten(0, -2), inputs.T
         out = torch.addmm(
-            bias.reshape(-1, 1), *flat, beta=_BIAS_GAIN, alpha=inputs.shape[1] ** -0.5
+            bias.reshape(-1, 1),
+            *flat,
+            beta=_BIAS_GAIN,
+            alpha=_WEIGHT_GAIN * inputs.shape[1] ** -0.5,
         )
         return out.view(*bias.shape, len(inputs))
 

@@ -106,9 +106,7 @@ def flow_gain(
     while (done := len(gains)) < len(rows):
         part, started = rows[done : done + max(size, done)], monotonic()
         gains = torch.cat([gains, torch.stack([gain_of(part, w) for w in guidances]).mean(0)])
-        weights = rows.mass[: len(gains)] / rows.mass[: len(gains)].sum()
-        mean = float(weights @ gains)
-        error = float((weights * (gains - mean)).norm())
+        mean, error = map(float, rows[: len(gains)].mean_and_error(gains))
         # The next part is as large as all before it.
         next_end = monotonic() + 2.2 * (monotonic() - started)
         if abs(mean) > _CLEAR_LEAD * error or next_end > deadline:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -15,10 +14,8 @@ from ..manifolds.warps import Warp, usual_range
 from .rows.rows import Rows
 
 _SURVEYED_NUMBERS, _FEWEST_ROWS, _MOST_ROWS = 2**20, 200, 20_000
-# With more features than this, their whitened copies would mostly add noise.
-_MOST_WHITENED = 64
-# Directions in which standardised features vary by less than these are rounding, or no news.
-_LEAST_DEVIATION, _THIN_DEVIATION = 3e-3, 0.3
+# Lighter tails do a network no harm, and a warp would bend what was linear in them.
+_HEAVY_KURTOSIS = 8.0
 
 
 def embedding_for(
@@ -47,12 +44,10 @@ def reader_for(
             encoder, rows.condition.shape[1:], outputs, width, columns, summary_width, layers
         )
     values, shape = usual_features(rows, columns)[0], rows.condition.shape[1:] or (1,)
-    whitening = Whitening.of(values, warping="usual", rotated=False)
-    whitening.warp = whitening.warp or Warp(values.new_zeros(6, values.shape[1]))
-    whitening = replace(whitening, spread=without_codes(whitening.spread, columns))
-    scales = whitening.shift.view(shape), whitening.spread.view(shape)
-    whitener = _whitener(whitening.encode(values))
-    return Features(*scales, width, whitening.warp, whitener, columns, summary_width, layers)
+    warp = _tail_warp(values)
+    whitening = Whitening.of(warp.encode(values), rotated=False)
+    scales = whitening.shift.view(shape), without_codes(whitening.spread, columns).view(shape)
+    return Features(*scales, width, warp, columns, summary_width, layers)
 
 
 def usual_features(rows: Rows, columns: Sequence[Column]) -> tuple[Tensor, Tensor]:
@@ -76,12 +71,10 @@ def without_codes(spread: Tensor, columns: Sequence[Column]) -> Tensor:
     return spread
 
 
-def _whitener(standard: Tensor) -> Tensor | None:
-    """A matrix that brings thin directions of (n, k) features to unit scale, if there are any."""
-    count, size = standard.shape
-    if not 1 < size <= min(_MOST_WHITENED, count / 10):
-        return None
-    variances, axes = torch.linalg.eigh(standard.T.cov())
-    deviations = variances.clamp_min(0).sqrt()
-    thin = (deviations > _LEAST_DEVIATION) & (deviations < _THIN_DEVIATION)
-    return axes * torch.where(thin, 1 / deviations, 0) if thin.any() else None
+def _tail_warp(values: Tensor) -> Warp:
+    """A warp of the heavy-tailed ones among (n, k) features."""
+    table = values.new_zeros(6, values.shape[1])
+    heavy = ((values - values.mean(0)) / values.std(0)).pow(4).mean(0) > _HEAVY_KURTOSIS
+    if heavy.any() and (warp := Whitening.of(values[:, heavy], "usual", rotated=False).warp):
+        table[:, heavy] = warp.table
+    return Warp(table)

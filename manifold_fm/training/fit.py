@@ -1,6 +1,5 @@
 """`fit` and `make_recipe`: the library's parts, assembled."""
 
-import math
 import os
 from typing import Any, Literal
 
@@ -32,9 +31,8 @@ from .tuning import Tuning
 _MIXTURE_SHARES = {"best": 0.6, "flow": 0.15, "mixture": 0.8}
 # A network cannot catch up with the mixture in a smaller budget, or with less of it left.
 _LEAST_NETWORK_SECONDS, _LEAST_TRAINING_SECONDS = 3.0, 1.5
-# Under features: the mixture's share of the time before a flow and alone, and the least budget in
-# which a flow can catch up with it.
-_RACE_SHARE, _ALONE_SHARE, _LEAST_CONTEST_SECONDS = 0.7, 0.97, 40.0
+# Nor can it catch up with a conditional mixture in less.
+_LEAST_RIVAL_SECONDS = 15.0
 _NO_MIXTURE = (
     "There is no mixture with your own field, base, path, coupling or source, on a product with a "
     "mesh, or under features on a space that normal coordinates do not cover. Leave out "
@@ -202,12 +200,17 @@ def _conditional_model(
         raise ValueError(_NO_MIXTURE)
     if race is None:
         return _trained(Setting(problem, None), device, callback)
-    alone = keep == "mixture" or (run.max_seconds or math.inf) < _LEAST_CONTEST_SECONDS
-    mixture = race(_ALONE_SHARE if alone or encoder is not None else _RACE_SHARE)
-    law = mixture.base
+    mixture = race()
+    law, tuning = mixture.base, problem.parts.tuning
     assert isinstance(law, ConditionalMixture)
-    late = run.ranks.agree(run.seconds_left < _LEAST_CONTEST_SECONDS / 4)
-    if not (alone or late or race.standing.was_stopped or race.held is None):
+    alone = keep == "mixture" or race.standing.was_stopped or race.held is None
+    alone = alone or race.information > tuning.rival_information * law.space.dim
+    goes_on = problem.parts.init is not None and problem.earlier_mixture is None
+    if (
+        goes_on
+        and keep == "best"
+        or not run.ranks.agree(alone or run.seconds_left < _LEAST_RIVAL_SECONDS)
+    ):
         if isinstance(law.embedding, Encoder) and encoder is not None:
             encoder.load_state_dict(law.embedding.encoder.state_dict())
         if problem.loader is not None:
@@ -222,6 +225,7 @@ def _conditional_model(
         # The candidates trained copies, and the model is to hold the user's own module.
         encoder.to(device).load_state_dict(law.embedding.encoder.state_dict())
         law.embedding.encoder = encoder
+    race.warn_if_condition_is_idle()
     return mixture
 
 

@@ -75,8 +75,7 @@ class Loop:
     `score()` judges the model on validation rows; lower is better. `identity` tells this run's
     data from another's. `replay` draws again the blocks before a checkpoint, for data that comes in
     an order of its own. `users_code` says that a step may draw from torch's global generators.
-    `trained` holds the weights, if the model's field does not. A gradient whose norm is above
-    `largest_gradient` is scaled down to that.
+    `trained` holds the weights, if the model's field does not.
     """
 
     model: Model
@@ -92,7 +91,6 @@ class Loop:
     replay: bool = False
     users_code: bool = False
     trained: nn.Module | None = None
-    largest_gradient: float | None = None
 
     def __call__(self) -> None:
         self.field = self.model.field if self.trained is None else self.trained
@@ -224,8 +222,6 @@ class Loop:
                 found = [torch.zeros_like(p) if p.grad is None else p.grad for p in self.weights]
                 for weight, gradient in zip(self.weights, self.ranks.mean(found), strict=True):
                     weight.grad = gradient
-            if self.largest_gradient is not None:
-                nn.utils.clip_grad_norm_(self.weights, self.largest_gradient, foreach=True)
             losses.append(loss.detach())
             return losses[-1]
 
@@ -279,8 +275,9 @@ class Loop:
             self._keep_candidate()
         self.scoring_seconds = max(self.scoring_seconds, monotonic() - started)
         # Early validations are close together, and the learning rate is still rising.
-        settled = self.patience is not None and bool(scores) and self.done > 0.15
-        if settled and len(scores) - scores.index(min(scores)) > (self.patience or 0):
+        settled = self.patience is not None and len(scores) > 1 and self.done > 0.15
+        # Starting weights that were annealed can lead for long, so they do not start the count.
+        if settled and len(scores) - scores.index(min(scores[1:]), 1) > (self.patience or 0):
             self.done = 1.0
 
     def _fingerprint(self, examples: Sequence[Tensor]) -> str:

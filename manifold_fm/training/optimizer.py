@@ -1,5 +1,6 @@
 """The default optimiser and learning-rate schedule."""
 
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -21,19 +22,27 @@ def warm_hold_decay(progress: float) -> float:
 
 
 def default_optimizer(
-    field: nn.Module, learning_rate: float, weight_decay: float = 0.0
+    field: nn.Module,
+    learning_rate: float,
+    weight_decay: float = 0.0,
+    undecayed: Sequence[nn.Parameter] = (),
 ) -> Optimizer:
     """AdamW, and Muon (Jordan et al., 2024) for the hidden matrices of the library's networks."""
+    left = {id(weight): weight for weight in field.parameters() if weight.requires_grad}
+
+    def taken(weights: Iterable[Any]) -> list[nn.Parameter]:
+        return [left.pop(id(weight)) for weight in weights if id(weight) in left]
+
     ours = [module for module in field.modules() if isinstance(module, ResidualNetwork)]
-    matrices = [layer.weight for network in ours for layer in (network.first, *network.hidden)]
-    matrices = [matrix for matrix in matrices if matrix.requires_grad]
-    rest = [p for p in field.parameters() if p.requires_grad and not any(p is m for m in matrices)]
+    matrices = taken(layer.weight for network in ours for layer in (network.first, *network.hidden))
     encoders = [module.encoder for module in field.modules() if isinstance(module, Encoder)]
-    own = [p for encoder in encoders for p in encoder.parameters() if p.requires_grad]
-    rest = [p for p in rest if not any(p is weight for weight in own)]
-    parts: list[Optimizer] = [_adam(rest, learning_rate, weight_decay)]
-    if own:
-        parts.append(_adam(own, min(learning_rate, _ENCODER_RATE), weight_decay))
+    own, free = taken(p for encoder in encoders for p in encoder.parameters()), taken(undecayed)
+    groups = [
+        (list(left.values()), learning_rate, weight_decay),
+        (free, learning_rate, 0.0),
+        (own, min(learning_rate, _ENCODER_RATE), 0.0),
+    ]
+    parts: list[Optimizer] = [_adam(*group) for group in groups if group[0]]
     if matrices:
         muon = Muon if has_fast_bfloat16(matrices[0].device) else _Float32Muon
         parts.append(muon(matrices, learning_rate, weight_decay, adjust_lr_fn="match_rms_adamw"))

@@ -62,17 +62,13 @@ class Run:
         seed = int(torch.randint(2**62, ())) if seed is None else seed
         self.first_root = self.root = self.ranks.agree(int(seed))
 
-    def stage(self, number: int, title: str, steps: int, deadline: float) -> "Run":
-        """A part of this run with a seed of its own, which ends by the `deadline`."""
+    def stage(self, number: int, steps: int, share: float) -> "Run":
+        """A part of this run with a seed of its own, for this share of the time that is left."""
         stage = copy.copy(self)
-        stage.root, stage.title, stage.steps = (
-            self.root + _STAGE_STRIDE * (number + 1),
-            title,
-            steps,
-        )
+        stage.root, stage.steps = self.root + _STAGE_STRIDE * (number + 1), steps
         stage.started, stage.reserve = monotonic(), 0.0
         if self.max_seconds is not None:
-            stage.max_seconds = max(1e-9, deadline - stage.started)
+            stage.max_seconds = max(1e-9, share * self.seconds_left)
         return stage
 
     def refuse_checkpoint(self) -> None:

@@ -72,21 +72,27 @@ class Tuning:
     encoder_cost: float = 8.0  # The cap is divided by this with your own encoder,
     encoder_batch: int = 512  # whose activations need a smaller batch.
     rival_draws: float = 0.15  # The cap's share after a conditional mixture, which it seldom beats.
+    rival_information: float = 1.75  # Nats a dimension. A flow loses where a condition tells more.
 
     # The conditional mixture
-    summary_width: int = 128  # Of the layers that read features. Larger is slower, and overfits.
-    summary_layers: int = 2
-    head_width: int = 32  # The components share these numbers. More lets each fit its own noise.
-    masked_width: int = 128  # Of the layers that read earlier coordinates.
+    summary_width: int = 64  # Of the layers that read features. Larger is slower, and overfits.
+    summary_layers: int = 3
+    head_width: int = 24  # The components share these numbers. More lets each fit its own noise.
+    masked_width: int = 96  # Of the layers that read earlier coordinates.
     masked_layers: int = 2
     mixed_components: int = 96  # For all coordinates, and 2 to 16 each. More fit finer shapes.
-    most_anchors: int = 128  # More follow more modes, at a cost in each step.
-    rows_per_anchor: int = 200  # Fewer overfit.
+    most_anchors: int = 80  # More follow more modes, and each then learns from fewer rows.
+    rows_per_component: int = 60  # Fewer overfit,
+    rows_per_anchor: int = 200  # and an anchor's law has more to fit.
+    head_penalty: float = 0.3  # 1 is the variational bound, which prunes too soon. 0 overfits.
+    prior_rows: float = 250.0  # The weight decay is this over the rows. More is smoother.
     likelihood_batch: int = 256  # Larger wastes less time in Python, and takes fewer steps.
-    first_round: int = 600  # Steps for each candidate. More choose better, and waste more.
-    round_growth: float = 2.5  # Higher restarts less often, and overshoots the best length more.
-    most_likelihood_steps: int = 16_000  # About a minute on one core.
     likelihood_rate: float = 1e-2  # As `learning_rate`.
+    heat_steps: int = 600  # For each candidate. More choose better, and waste more.
+    final_epochs: int = 120  # For the winner, unless it stops gaining. More is better, later.
+    least_final_steps: int = 1000
+    most_final_steps: int = 12_000  # Under a minute on one core.
+    final_patience: int = 8  # As `patience`.
 
     # The optimiser
     learning_rate: float = 1e-2  # Higher learns sooner, and is less stable.

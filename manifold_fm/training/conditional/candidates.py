@@ -32,9 +32,10 @@ LEAST_SHARE = 1e-6
 # The marginal is needed only for guidance and as a background, so it gets little time.
 _MARGINAL_TIME, _MARGINAL_SECONDS = 0.08, 2.0
 _SURVEYED_NUMBERS, _MOST_ROWS = 2**20, 8192
-# A trend is tried if its errors are under the first share of the rows' spread, and is the only
-# candidate under the second.
-_USEFUL_TREND, _DECISIVE_TREND = 0.8, 0.15
+# A trend is tried if its errors are under the first share of the rows' spread, or under the second
+# on a compact space, where a loose one has singular points. Under the third it is tried alone.
+_USEFUL_TREND, _SAFE_TREND, _DECISIVE_TREND = 0.8, 0.25, 0.15
+_MOST_COMPONENTS = 16
 # Beyond these dimensions: a trend stays in the chart, anchors are too sparse, axes are independent.
 _MOST_UNCHARTED_DIM, _MOST_ANCHORED_DIM, _MOST_FULL_DIM = 16, 6, 300
 _FEWEST_ANCHORS, _DRAWS_PER_ANCHOR, _CLUSTERING_ROUNDS = 8, 32, 12
@@ -69,7 +70,10 @@ def candidates_for(problem: Problem) -> Candidates | None:
     assert rest.condition is not None
     numbers = rest.condition[0].numel() + rest.points[0].numel()
     rows = rest.resampled(min(_MOST_ROWS, max(1000, _SURVEYED_NUMBERS // numbers)))
-    components = min(16, max(2, tuning.mixed_components // space.dim))
+    components = min(
+        tuning.mixed_components / space.dim, problem.supply / tuning.rows_per_component
+    )
+    components = int(min(_MOST_COMPONENTS, max(2, components)))
 
     def autoregressive(chart: Chart | None, centre: Tensor | Trend) -> Maker:
         root = _root(*_offsets(tidy.manifold, chart, centre, tidy.usual(rows)))
@@ -82,7 +86,11 @@ def candidates_for(problem: Problem) -> Candidates | None:
         ratio, own_chart, trend = _best_trend(
             problem, chart, tidy.usual(rows), (held or rest)[:2000]
         )
-        makers += [autoregressive(own_chart, trend)] if ratio < _USEFUL_TREND else []
+        makers += (
+            [autoregressive(own_chart, trend)]
+            if ratio < (_USEFUL_TREND if space.has_global_log else _SAFE_TREND)
+            else []
+        )
     if ratio < _DECISIVE_TREND:
         return Candidates(start.law, makers)
     is_warped = start.warped or bool(tidy.far_rows)

@@ -1,16 +1,23 @@
 """The objective of a conditional mixture."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
+from ..._modes import evaluating
 from ..._random import options
 from ...mixtures.conditional import ConditionalMixture
+from ..optimizer import default_optimizer
 from ..problem import Problem
 from ..rows.coordinates import encoded
 from ..rows.rows import Rows
 from ..smoothing.data import DRAWS_PER_READ
 
-_FIRST_LOG_NOISE = -3.0
+_FIRST_LOG_NOISE = -4.0
+# In nats behind a batch's median, and so many more for each dimension.
+_FAR_BEHIND, _FAR_PER_DIM = 20.0, 2.0
 # In deviations. The square of a row that lies farther out would overflow float32.
 _FARTHEST = 1e6
 _CACHED_NUMBERS, _GEOMETRY_ROWS = 2**26, 1024
@@ -19,7 +26,7 @@ _CACHED_NUMBERS, _GEOMETRY_ROWS = 2**26, 1024
 class Likelihood(nn.Module):
     """−mean log q(x | c), with noise in the last layer's weights and a cost for their precision.
 
-    That is a variational bound (Graves, 2011), whose prior has a variance of its own for each
+    That is a tempered variational bound (Graves, 2011), whose prior has a variance of its own for each
     input and each kind of output (Neal, 1996). So the components' weights, means and shapes follow
     the condition only as far as the rows show that they do.
     """
@@ -34,14 +41,21 @@ class Likelihood(nn.Module):
         self.streams = problem.loader is not None and not problem.loader.repeats
         self.barred = held.hashes() if self.streams and held and not validation else None
         self.count = max(len(rest), problem.supply * len(rest) / len(problem.tidy.rows))
-        self.restart()
+        self.rows, self.draws_left = rest, 0
+        self.cache: list[Tensor] = []
+        self.known = torch.zeros(len(rest), dtype=torch.bool)
+
+    def optimizer(self) -> Optimizer:
+        """AdamW. Hidden layers decay as under a normal prior, which fewer rows outweigh less."""
+        tuning, head = self.problem.parts.tuning, (self.law.head, self.law.bias, self.log_noise)
+        decay = min(1.0, tuning.prior_rows / self.count)
+        return default_optimizer(self, tuning.likelihood_rate, decay, undecayed=head)
 
     def restart(self) -> None:
-        """Go back to the rows of set-up."""
+        """Begin any loader again, so that a round does not depend on those before it."""
         self.rows, self.draws_left = self.problem.holdout.rest, 0
-        if self.streams or not hasattr(self, "cache"):
-            self.cache: list[Tensor] = []
-            self.known = torch.zeros(len(self.rows), dtype=torch.bool)
+        if self.streams and self.problem.loader is not None:
+            self.problem.loader.restart()
 
     def examples(self, n: int) -> list[Tensor]:
         """Prepared conditions, and the coordinates of their points."""
@@ -62,7 +76,26 @@ class Likelihood(nn.Module):
         log_q = law.density(law.embedding.summarise(condition), head, *coordinates)
         priors = torch.addcmul(law.head.square(), noise, noise).mean(1)
         cost = law.head.shape[1] / 2 * priors.log().sum() - self.log_noise.sum()
-        return cost / self.count - log_q.mean()
+        # A row far behind the others counts by its logarithm, so that it cannot wreck a step.
+        floor = log_q.detach().median() - _FAR_BEHIND - _FAR_PER_DIM * law.space.dim
+        losses = (floor - log_q).clamp_min(0).log1p() - log_q.clamp_min(floor)
+        return self.problem.parts.tuning.head_penalty * cost / self.count + losses.mean()
+
+    def scorer(self, rows: Rows) -> Callable[[], Tensor]:
+        """A function that gives these rows' log q on the manifold, by the current weights."""
+        law, size = self.law, 4 * self.batch_size
+        assert rows.condition is not None
+        parts = [rows.condition, *(part.to(law.head) for part in self._computed(rows))]
+        stretch = 0 if law.chart is None else law.chart.log_det(encoded(law.chart, rows).points)
+
+        @torch.no_grad()
+        def log_probs() -> Tensor:
+            with evaluating(law):
+                blocks = zip(*(part.split(size) for part in parts), strict=True)
+                logs = [law.density(law.embedding.encode(c), law.head, *y) for c, *y in blocks]
+            return torch.cat(logs).cpu().double() - stretch
+
+        return log_probs
 
     def _coordinates(self, index: Tensor) -> list[Tensor]:
         """The geometry costs as much as a step, so each row's is kept once it is known."""

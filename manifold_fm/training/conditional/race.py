@@ -1,75 +1,79 @@
-"""Training conditional mixtures: a short round for each, and longer ones for the best."""
+"""Training conditional mixtures: a short heat for each candidate, and a final for the best."""
 
 from __future__ import annotations
 
 import copy
 import math
-from dataclasses import asdict, dataclass, field
-from time import monotonic
+import warnings
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..._modes import evaluating, exact_arithmetic, with_float64
+from ..._modes import exact_arithmetic
 from ..._random import stream
 from ...flows.flow import Flow
 from ...mixtures.conditional import ConditionalMixture
 from ..loop import Callback, Loop, Progress, empty_history
-from ..optimizer import default_optimizer, warm_hold_decay
+from ..optimizer import warm_hold_decay
 from ..problem import Problem
 from ..rows.rows import Rows
 from .candidates import LEAST_SHARE, candidates_for
 from .likelihood import Likelihood
 
-_HELD_ROWS, _LARGEST_GRADIENT = 2000, 5.0
-_FIRST_EPOCHS, _FEWEST_FIRST_STEPS = 4, 100
-# The first round's share of the steps, or of the time for all candidates together.
-_FIRST_SHARE = 0.3
+_HELD_ROWS = 2000
+_HEAT_EPOCHS, _FEWEST_HEAT_STEPS = 4, 100
+# The share of the steps for a heat, or of the time for all of them, and the time for the end.
+_HEAT_SHARE, _CLOSING_SHARE = 0.25, 0.02
 # With fewer steps or seconds, only the likeliest candidate is trained.
 _FEWEST_RACED_STEPS, _LEAST_RACED_SECONDS = 100, 3.0
-# In nats: a round that gains less is the last.
-_LEAST_GAIN = 0.002
-# A held-out row counts as no worse than this many nats, and 2 a dimension, below the marginal.
-_WORST_LOSS = 7.0
+# A held-out row counts as no worse than so many nats below the marginal, and more a dimension.
+_WORST_LOSS, _WORST_PER_DIM = 7.0, 2.0
 _SHARES = (LEAST_SHARE, 0.003, 0.03, 0.2, 0.5, 0.9, 0.999)
+_FEWEST_ROWS_TO_WARN = 100
 
 
 @dataclass
 class Standing:
-    """Where a race stands after its last whole round, which is all that a checkpoint needs."""
+    """Where a race stands after its last whole round, which is all that a checkpoint needs.
+
+    `scores` has one entry for each round, and the other entries are the leader's.
+    """
 
     identity: str
     scores: list[float] = field(default_factory=list)
-    weights: dict[int, Any] = field(default_factory=dict)
+    leader: int = 0
+    weights: dict[str, Tensor] = field(default_factory=dict)
     history: dict[str, Any] = field(default_factory=empty_history)
-    steps: int = 0
-    is_over: bool = False
     was_stopped: bool = False
 
 
 class Race:
-    """Each round warms up and anneals, and goes on from the best weights so far.
-
-    So the rounds find how long the rows can be trained on, and any round ends in a good model.
-    """
+    """Each round anneals its learning rate, so that it ends in a good model."""
 
     def __init__(self, problem: Problem, laws: list[ConditionalMixture], callback: Callback | None):
         self.problem, self.run, self.callback = problem, problem.run, callback
-        tuning = self.tuning = problem.parts.tuning
-        self.batch_size = problem.parts.batch_size or tuning.likelihood_batch
-        self.objectives = [Likelihood(law, problem, self.batch_size) for law in laws]
+        tuning, steps = problem.parts.tuning, problem.run.steps
+        batch = problem.parts.batch_size or tuning.likelihood_batch
+        self.objectives = [Likelihood(law, problem, batch) for law in laws]
         self.held = problem.holdout.held and problem.holdout.held.thinned(_HELD_ROWS)
+        self.scorers: dict[int, Callable[[], Tensor]] = {}
         if self.held is not None:
             self.marginal_logs = laws[0].marginal._log_prob(self.held.points)
-        self.most = tuning.most_likelihood_steps * (
-            tuning.extra_draws if self.run.max_seconds else 1
-        )
-        self.most = self.most if self.run.steps is None else self.run.steps
-        first = max(_FEWEST_FIRST_STEPS, _FIRST_EPOCHS * problem.supply / self.batch_size)
-        self.first = min(first, tuning.first_round)
-        if self.run.steps is not None:
-            self.first = _FIRST_SHARE * self.most if len(laws) > 1 else self.most
+
+        epoch = problem.supply / batch
+        heat = min(tuning.heat_steps, max(_FEWEST_HEAT_STEPS, _HEAT_EPOCHS * epoch))
+        heat = heat if steps is None else min(heat, _HEAT_SHARE * steps)
+        self.heats = [int(heat)] * len(laws) if len(laws) > 1 else []
+        final = max(tuning.least_final_steps, tuning.final_epochs * epoch)
+        if self.run.max_seconds is None:
+            final = min(final, tuning.most_final_steps)
+        else:
+            final = min(2 * final, tuning.extra_draws * tuning.most_final_steps)
+        final = heat if self.held is None else final  # Nothing could stop it from overfitting.
+        self.final = int(final if steps is None else steps - max(self.heats, default=0))
 
     @classmethod
     def of(cls, problem: Problem, device: torch.device, callback: Callback | None) -> Race | None:
@@ -81,128 +85,127 @@ class Race:
             return None
         else:
             few_steps = run.steps is not None and run.steps < _FEWEST_RACED_STEPS
-            if few_steps or (run.max_seconds or math.inf) < _LEAST_RACED_SECONDS:
+            hurried = (run.max_seconds or math.inf) < _LEAST_RACED_SECONDS
+            if few_steps or hurried or problem.holdout.held is None:
                 del candidates.makers[1:]
-            with stream(run.root, 4, users_code_on=device if problem.encoder else None):
+            with stream(run.root, 4, users_code_on=None if problem.encoder is None else device):
                 laws = candidates.build(problem)
         return cls(problem, [law.to(device) for law in laws], callback)
 
-    def __call__(self, share: float) -> Flow:
-        """The best mixture that this share of the time allows, as a flow whose field is 0."""
-        run, count, deadline = self.run, len(self.objectives), self.run.deadline(share)
-        rows, parts = self.problem.tidy.rows, self.problem.parts
-        identity = run.checkpoint and f"{rows.identity()}{run.steps}{run.root}{parts.tuning}"
-        self.standing = standing = Standing(identity or "")
+    def __call__(self) -> Flow:
+        """The best mixture, as a flow whose field is 0."""
+        run, parts = self.run, self.problem.parts
+        settings = run.steps, run.root, parts.batch_size, parts.tuning
+        identity = f"{self.problem.tidy.rows.identity()}{settings}" if run.checkpoint else ""
+        self.standing = standing = Standing(identity)
         if run.saved is not None:
             if run.saved.get("race", {}).get("identity") != identity:
                 run.refuse_checkpoint()
             self.standing = standing = Standing(**run.saved["race"])
-            for index, weights in standing.weights.items():
-                self.objectives[index].load_state_dict(weights)
-        while not standing.is_over:
-            number = len(standing.scores)
-            end = deadline
-            if count > 1 and number < count:
-                end = run.deadline(share * _FIRST_SHARE / count)
-            self._round(number, end)
-            is_late = run.ranks.agree(deadline - monotonic() < 0.03 * (run.max_seconds or 0))
-            standing.is_over = standing.was_stopped or is_late or self._has_settled()
-            standing.weights = {self._leader: self.objectives[self._leader].state_dict()}
+            if standing.weights:
+                self.objectives[standing.leader].load_state_dict(standing.weights)
+        while len(standing.scores) <= len(self.heats) and not standing.was_stopped:
+            self._round(len(standing.scores))
             run.saved = None
-        flow = self._flow(self._leader)
-        self._choose_share(self.objectives[self._leader].law)
+        flow = self._flow(standing.leader)
         flow.history |= standing.history
+        if self.held is not None:
+            self._choose_share(self.held)
         run.notes = {"race": asdict(standing)}
-        if run.saved is None or "step" not in run.saved:
+        if run.saved is None or "step" not in run.saved:  # Otherwise it is the flow's, to resume.
             run.write_checkpoint(flow, {})
             run.saved = None
         return flow.eval()
 
     @property
-    def _leader(self) -> int:
-        scores = self.standing.scores[: len(self.objectives)]
-        return scores.index(min(scores))
+    def information(self) -> float:
+        """By how many nats the leader beats the marginal on the held-out rows."""
+        assert self.held is not None
+        marginal = self.marginal_logs @ self.held.mass / self.held.mass.sum()
+        return -self.standing.scores[-1] - float(marginal)
 
-    def _steps(self, number: int) -> int:
-        later = number + 1 - len(self.objectives)
-        if later <= 0:
-            return int(self.first)
-        left, growth = self.most - self.standing.steps, self.tuning.round_growth
-        steps = self.first * growth**later
-        return int(left if steps * (1 + growth) > left else steps)
-
-    def _has_settled(self) -> bool:
-        scores, count = self.standing.scores, len(self.objectives)
-        if len(scores) < count:
-            return False
-        no_gain = len(scores) > count and scores[-1] > min(scores[:-1]) - _LEAST_GAIN
-        return self.held is None or no_gain or self._steps(len(scores)) < 1
+    def warn_if_condition_is_idle(self) -> None:
+        """Warn if the held-out rows score as well under each other's conditions."""
+        held, standing = self.held, self.standing
+        steps = max(standing.history["step"], default=0)
+        if held is None or held.condition is None or standing.was_stopped:
+            return
+        if len(held) < _FEWEST_ROWS_TO_WARN or steps < _FEWEST_RACED_STEPS:
+            return
+        swapped = replace(held, condition=held.condition.roll(len(held) // 2, 0))
+        others = self.objectives[standing.leader].scorer(swapped)() - self.marginal_logs
+        lead, error = held.mean_and_error((self._gains(standing.leader) - others).clamp(-5, 5))
+        if not lead > error:
+            warnings.warn(
+                "The model makes no use of the condition: held-out rows score as well under each "
+                "other's. Check that its rows are in the order of the data's. If they are, it may "
+                "need more rows, more time or an `encoder`.",
+                stacklevel=4,
+            )
 
     def _flow(self, index: int) -> Flow:
         law = self.objectives[index].law
         return self.problem.at_rest(law).to(law.head.device)
 
-    def _round(self, number: int, deadline: float) -> None:
-        standing, problem, count = self.standing, self.problem, len(self.objectives)
-        index = number if number < count else self._leader
-        before = 0 if number < count else standing.steps
+    def _round(self, number: int) -> None:
+        standing, problem, is_heat = self.standing, self.problem, number < len(self.heats)
+        index, before = (number, 0) if is_heat else (standing.leader, max(self.heats, default=0))
         objective, flow = self.objectives[index], self._flow(index)
-        run = self.run.stage(number, f"mixture, round {number + 1} ", self._steps(number), deadline)
+        if is_heat:
+            run = self.run.stage(number, self.heats[number], _HEAT_SHARE / len(self.heats))
+        else:
+            run = self.run.stage(number, self.final, 1 - _CLOSING_SHARE)
+        run.title = f"trial {number + 1} of {len(self.heats)} " if is_heat else "mixture "
         run.notes, run.fewest_steps = {"race": asdict(standing)}, run.fewest_steps * (number == 0)
         objective.restart()
-        if objective.streams and problem.loader is not None:
-            problem.loader.restart()
 
         def report(progress: Progress) -> bool:
-            step = before + progress.step
-            seen = progress._replace(step=step, share=step / self.most)
-            standing.was_stopped = bool(self.callback and self.callback(seen) is True)
+            seen = progress._replace(
+                step=before + progress.step, share=progress.share * (not is_heat)
+            )
+            standing.was_stopped = self.callback is not None and self.callback(seen) is True
             return standing.was_stopped
 
         with exact_arithmetic(objective.law.head.device, True):
-            optimizer = default_optimizer(objective, self.tuning.likelihood_rate, 0.0)
-            loop = Loop(flow, objective, run, optimizer, warm_hold_decay)
-            loop.trained, loop.largest_gradient = objective, _LARGEST_GRADIENT
-            loop.score = None if self.held is None else lambda: self._score(objective.law)
-            loop.callback, loop.users_code = self.callback and report, problem.runs_users_code
+            loop = Loop(flow, objective, run, objective.optimizer(), warm_hold_decay)
+            loop.trained, loop.users_code = objective, problem.runs_users_code
+            loop.patience = None if is_heat else problem.parts.tuning.final_patience
+            loop.score = None if self.held is None else lambda: self._score(index)
+            loop.callback = None if self.callback is None else report
             loop.identity, loop.replay = standing.identity, objective.streams
             loop()
         history = flow.history
-        standing.was_stopped = True in run.ranks.gather(
-            standing.was_stopped or "interrupted" in history
-        )
-        standing.scores.append(min(history["validation_loss"], default=0.0))
-        if index == self._leader:
-            earlier = standing.history if before else empty_history()
-            for key in ("step", "validation_step"):
-                history[key] = [before + step for step in history[key]]
-            standing.history = history | {
-                key: earlier[key] + history[key] for key in empty_history()
-            }
-            standing.steps = before + loop.step
+        stopped = standing.was_stopped or "interrupted" in history
+        standing.was_stopped = True in run.ranks.gather(stopped)
+        standing.scores.append(min(history["validation_loss"], default=math.inf))
+        if not is_heat or standing.scores[-1] <= min(standing.scores):
+            for key in empty_history():
+                values = [before + v for v in history[key]] if "step" in key else history[key]
+                history[key] = values if is_heat else standing.history[key] + values
+            standing.leader, standing.history = index, history
+            standing.weights = dict(objective.state_dict())
+        standing.history |= dict.fromkeys(history.keys() & {"interrupted"}, True)
 
-    def _gains(self, law: ConditionalMixture, held: Rows) -> Tensor:
+    def _gains(self, index: int) -> Tensor:
         """log q(x | c) − log p(x) for each held-out row."""
-        assert held.condition is not None
-        with evaluating(law), torch.no_grad():
-            rows = torch.cat([law.encode(block) for block in held.condition.split(self.batch_size)])
-            logs = law.own_log_prob(held.points.to(with_float64(rows.device)), rows).cpu()
-        return (logs - self.marginal_logs).nan_to_num(-math.inf)
-
-    def _score(self, law: ConditionalMixture) -> float:
         assert self.held is not None
-        gains = self._gains(law, self.held)
-        gains = gains.logaddexp(gains.new_tensor(-_WORST_LOSS - 2 * law.space.dim))
-        logs = (gains + self.marginal_logs).nan_to_num(0, 0, 0)
-        return -float(logs @ self.held.mass / self.held.mass.sum())
+        if index not in self.scorers:
+            self.scorers[index] = self.objectives[index].scorer(self.held)
+        return (self.scorers[index]() - self.marginal_logs).nan_to_num(-math.inf)
 
-    def _choose_share(self, law: ConditionalMixture) -> None:
+    def _score(self, index: int) -> float:
+        assert self.held is not None
+        worst = -_WORST_LOSS - _WORST_PER_DIM * self.problem.tidy.manifold.dim
+        gains = self._gains(index)
+        logs = (gains.logaddexp(gains.new_tensor(worst)) + self.marginal_logs).nan_to_num(0, 0, 0)
+        return -float(self.held.mean_and_error(logs)[0])
+
+    def _choose_share(self, held: Rows) -> None:
         """Give the marginal a real share only where the held-out rows clearly ask for one."""
-        if self.held is None:
-            return
-        gains, shares = self._gains(law, self.held)[:, None], self.marginal_logs.new_tensor(_SHARES)
+        gains = self._gains(self.standing.leader)
+        shares = gains.new_tensor(_SHARES)[:, None]
         logs = torch.logaddexp(gains + (-shares).log1p(), shares.log())
-        weights, leads = self.held.mass / self.held.mass.sum(), logs - logs[:, :1]
-        means = weights @ leads
-        errors = (weights[:, None] * (leads - means)).norm(dim=0)
-        law.share = _SHARES[int((means - 2 * errors).argmax())]
+        leads, errors = held.mean_and_error(logs - logs[0])
+        self.objectives[self.standing.leader].law.share = _SHARES[
+            int((leads - 2 * errors).argmax())
+        ]

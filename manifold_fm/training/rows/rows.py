@@ -147,6 +147,12 @@ class Rows:
             self, weights=self.mass * (self.batch_shares / self.class_shares)[self.classes]
         )
 
+    def mean_and_error(self, values: Tensor) -> tuple[Tensor, Tensor]:
+        """The weighted mean of (..., n) values, one for each row, and its standard error."""
+        weights = self.mass / self.mass.sum()
+        mean = values @ weights
+        return mean, (weights * (values - mean[..., None])).norm(dim=-1)
+
     def hashes(self) -> Tensor:
         """A 64-bit number for each row, the same for equal rows."""
         parts = [part for part in (self.points, self.condition, self.source) if part is not None]
