@@ -101,7 +101,8 @@ class Embedding(nn.Module):
 class Features(Embedding):
     """Reads features of the shape of `mean`, standardised by it and by `spread`.
 
-    With a `warp`, the flattened features pass through it first, and far ones are drawn in. Each label of a table's `columns` has a vector of its own.
+    With a `warp`, the flattened features pass through it first, and far ones are drawn in. Each
+    label of a table's `columns` has a vector of its own.
     """
 
     def __init__(

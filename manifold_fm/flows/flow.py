@@ -123,7 +123,8 @@ class Flow(Model):
 
         `noise`, (n, *point_shape), is drawn from `base`, and moved by `steps` equal steps. It
         checks nothing: pass one condition per row, with a text label as its place in
-        `label_names`, and a table as one vector. A mesh and a geomstats space compute in NumPy, and cannot be exported.
+        `label_names`, and a table as one vector. A mesh and a geomstats space compute in NumPy,
+        and cannot be exported.
         """
         frozen = copy_of(self).requires_grad_(False)
         return Sampler(frozen, guidance, {"steps": steps, "method": method}).eval()

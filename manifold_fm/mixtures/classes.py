@@ -17,14 +17,16 @@ from ..manifolds.shapes import batch_shape, per_point
 
 Generator = torch.Generator | None
 
-# Draws for the cap of a tilt, which samples need, and for the normaliser of its density.
-_CAP_DRAWS, _TILT_DRAWS = 2**10, 2**15
+_CAP_DRAWS = 2**10
 # A tilt is capped where this share of the draws exceed it, so at least as many are accepted.
 _CAPPED_SHARE = 0.05
 
 
 class ClassMixture(Distribution):
     """Σ_c shares[c] · p(x | c), for the sorted `labels`, or one class where those are None."""
+
+    normaliser_draws = 2**17
+    """For a density under strong guidance, which is then good to about 0.3%."""
 
     def __init__(self, manifold: Manifold, labels: Tensor | None, shares: Tensor):
         self.manifold, self.labels, self.shares = manifold, labels, shares
@@ -88,7 +90,7 @@ class ClassMixture(Distribution):
             logs = torch.stack([self._class_log_prob(index, x), self._log_prob(x)], 1)
             return (logs + x.new_tensor([w, 1 - w]).log()).logsumexp(1)
         log_proposal, log_tilt = self._log_tilt(index, w, x)
-        cap, log_rate = self._tilt_limits(index, w, _TILT_DRAWS)
+        cap, log_rate = self._tilt_limits(index, w, self.normaliser_draws)
         return log_proposal + (log_tilt - cap).clamp_max(0) - log_rate
 
     def _proposals(self, index: int, w: float, n: int, generator: Generator, device: Any) -> Tensor:

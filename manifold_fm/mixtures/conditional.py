@@ -191,6 +191,8 @@ class _GivenRows(Distribution):
 class _Observed(ClassMixture):
     """Each of some encoded conditions as a class, so that it is guided as a label is."""
 
+    normaliser_draws = 2**15  # Conditions are many, where labels are few.
+
     def __init__(self, law: ConditionalMixture, encoded: Tensor):
         super().__init__(law.manifold, None, encoded.new_ones(len(encoded)))
         self.law, self.encoded = law, encoded

@@ -3,11 +3,17 @@
 import itertools
 import math
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from .._inputs import import_extra
-from .views import Coordinate, View
+from ..manifolds.base import Manifold
+from .views import Coordinate, View, view_of
+
+_MARGINAL = "marginal"
+# What each picture shows, so that points drawn over it land in the same place.
+_VIEWS: WeakKeyDictionary[Any, tuple[str | None, View | None]] = WeakKeyDictionary()
 
 
 def new_figure(width: float, height: float) -> Any:
@@ -16,25 +22,38 @@ def new_figure(width: float, height: float) -> Any:
     return pyplot.figure(figsize=(width, height), layout="constrained")
 
 
+def view_on(manifold: Manifold, target: Any) -> tuple[View, bool]:
+    """The view that is drawn on `target`, and whether that is still blank and can show a region."""
+    if target is None:
+        return view_of(manifold), True
+    axes = target.axes if hasattr(target, "add_subplot") else [target]
+    name, view = _VIEWS.get(axes[0], (None, None)) if axes else (None, None)
+    if view is not None and name == repr(manifold):
+        return view, False
+    return view_of(manifold), all(ax.name == "rectilinear" and not ax.has_data() for ax in axes)
+
+
 class Canvas:
     """`panels` pairs each axes with the coordinates that it shows, and `result` is what to return.
 
-    A view with more coordinates than one axes holds gets a figure with a panel for each pair.
-    `target` is None, one axes, which shows the first pair, or such a figure to draw over.
+    A view with more coordinates than one axes holds gets a figure with a panel for each pair, and
+    one of the `marginals` for each coordinate. `target` is None, one axes, which shows the first
+    pair, or such a figure to draw over.
     """
 
-    def __init__(self, view: View, target: Any):
+    def __init__(self, manifold: Manifold, view: View, target: Any):
         self.view = view
         count, depth = len(view.coordinates) - view.has_hue, 3 if view.projection == "3d" else 2
         groups = list(itertools.combinations(range(count), min(count, depth)))
         if target is None:
             wide = view.projection == "mollweide"
-            size = 1.6 * count if len(groups) > 1 else 5
+            size = 1.7 * count + 1 if len(groups) > 1 else 5
             target = new_figure(9 if wide else size + 1, 4.4 if wide else size)
         is_figure = hasattr(target, "add_subplot")
-        if is_figure and not target.axes:
-            for group in groups:
-                self._add_axes(target, group, count - 1 if len(groups) > 1 else 0)
+        if is_figure and not target.axes and len(groups) > 1:
+            _add_corner(target, groups, count)
+        elif is_figure and not target.axes:
+            target.add_subplot(projection=view.projection)
         axes = target.axes if is_figure else [target]
         if (axes[0].name == "3d") != (depth == 3):
             raise ValueError(
@@ -42,15 +61,26 @@ class Canvas:
                 f"projection={view.projection!r}."
             )
         self.panels = [(ax, list(group)) for ax, group in zip(axes, groups, strict=False)]
+        self.marginals = [ax for ax in axes[len(groups) :] if ax.get_label() == _MARGINAL]
         self.result = target if len(self.panels) > 1 else axes[0]
-        for ax, shown in self.panels:
+        is_new = _VIEWS.get(axes[0], (None, None))[1] is not view
+        _VIEWS[axes[0]] = repr(manifold), view
+        lines = [(ax, [index]) for index, ax in enumerate(self.marginals)]
+        for ax, shown in self.panels + lines if is_new else ():
             self._decorate(ax, [view.coordinates[index] for index in shown])
             if len(self.panels) > 1:
                 ax.label_outer()
 
+    def keep_to_box(self) -> None:
+        """Fix the limits at the view's region, so that points drawn later do not widen it."""
+        for ax, shown in self.panels if self.view.box is not None else ():
+            assert self.view.box is not None
+            limits = self.view.box.T[shown].tolist()
+            ax.set(**{f"{name}lim": pair for name, pair in zip("xy", limits, strict=False)})
+
     def colour_bar(self, artist: Any, label: str, **options: Any) -> Any:
         """One colour bar for all the panels."""
-        axes = [ax for ax, _ in self.panels]
+        axes = [ax for ax, _ in self.panels] + self.marginals
         return axes[0].figure.colorbar(artist, ax=axes, label=label, shrink=0.75, **options)
 
     def draw_surface(self, triangles: Any = None, **style: Any) -> Any:
@@ -80,10 +110,6 @@ class Canvas:
             ax.set_box_aspect(ax.get_box_aspect(), zoom=1.25)
         return collection
 
-    def _add_axes(self, figure: Any, group: tuple[int, ...], side: int) -> None:
-        place = (side, side, (group[1] - 1) * side + group[0] + 1) if side else (1, 1, 1)
-        figure.add_subplot(*place, projection=self.view.projection)
-
     def _decorate(self, ax: Any, coordinates: list[Coordinate]) -> None:
         ax.set(**{f"{name}label": c.label for name, c in zip("xyz", coordinates, strict=False)})
         if ax.name in ("mollweide", "hammer", "aitoff"):
@@ -94,12 +120,29 @@ class Canvas:
         elif self.view.outline is not None:
             _draw_outline(ax, self.view.outline.numpy(), self.view.corners)
         else:
-            for name, (_, half_turn) in zip("xy", coordinates, strict=False):
-                if half_turn is not None:
-                    ax.set(**{f"{name}lim": (-half_turn, half_turn)})
-                    mark_degrees(getattr(ax, f"{name}axis"), half_turn, len(self.panels) > 1)
-            if len(coordinates) == 2 and all(each.half_turn for each in coordinates):
-                ax.set_aspect("equal")
+            for name, coordinate in zip("xy", coordinates, strict=False):
+                if coordinate.half_turn and coordinate.centre is None:
+                    ax.set(**{f"{name}lim": (-coordinate.half_turn, coordinate.half_turn)})
+                if coordinate.half_turn or coordinate.is_angle:
+                    mark_degrees(getattr(ax, f"{name}axis"), coordinate, len(self.panels) > 1)
+            is_whole_torus = all(each.half_turn and each.centre is None for each in coordinates)
+            if len(coordinates) == 2 and len(self.panels) == 1:
+                ax.set_aspect(self.view.stretch or ("equal" if is_whole_torus else ax.get_aspect()))
+
+
+def _add_corner(figure: Any, pairs: list[tuple[int, ...]], count: int) -> None:
+    """The pairs below the diagonal, and then the marginals on it. Lines of panels share an axis."""
+    columns: dict[int, Any] = {}
+    rows: dict[int, Any] = {}
+    for across, up in pairs:
+        shared = {"sharex": columns.get(across), "sharey": rows.get(up)}
+        columns[across] = rows[up] = figure.add_subplot(
+            count, count, up * count + across + 1, **shared
+        )
+    for index in range(count):
+        place = count, count, index * (count + 1) + 1
+        ax = figure.add_subplot(*place, sharex=columns.get(index), label=_MARGINAL, yticks=[])
+        ax.spines[["left", "right", "top"]].set_visible(False)
 
 
 def _draw_outline(ax: Any, outline: np.ndarray, corners: tuple[str, ...]) -> None:
@@ -115,7 +158,22 @@ def _draw_outline(ax: Any, outline: np.ndarray, corners: tuple[str, ...]) -> Non
     ax.set_axis_off()
 
 
-def mark_degrees(axis: Any, half_turn: float, is_narrow: bool = False) -> None:
+def mark_degrees(axis: Any, coordinate: Coordinate, is_narrow: bool = False) -> None:
     """Label an axis in degrees, though its values are radians."""
-    ticks = np.linspace(-half_turn, half_turn, 5)[slice(1, -1) if is_narrow else slice(None)]
-    axis.set_ticks(ticks, labels=[f"{math.degrees(t):.0f}°".replace("-", "−") for t in ticks])
+    ticker, half_turn = import_extra("matplotlib.ticker", "plot"), coordinate.half_turn
+
+    class DegreeLocator(ticker.MaxNLocator):  # type: ignore[name-defined]
+        def tick_values(self, low: float, high: float) -> np.ndarray:
+            return np.radians(super().tick_values(math.degrees(low), math.degrees(high)))
+
+    def label(angle: float, _: Any) -> str:
+        if half_turn and abs(angle) > half_turn * (1 + 1e-9):
+            angle = math.remainder(angle, 2 * half_turn)
+        return f"{round(math.degrees(angle), 9) + 0:.10g}°".replace("-", "−")
+
+    if half_turn and coordinate.centre is None:
+        ticks = np.linspace(-half_turn, half_turn, 5)
+        axis.set_ticks(ticks[1:-1] if is_narrow else ticks)
+    else:
+        axis.set_major_locator(DegreeLocator(3 if is_narrow else 6, steps=[1, 2, 5, 10]))
+    axis.set_major_formatter(ticker.FuncFormatter(label))

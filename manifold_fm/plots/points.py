@@ -3,25 +3,36 @@
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from .._inputs import import_extra
 from ..manifolds.base import Manifold
 from ..manifolds.shapes import batch_shape
-from .canvas import Canvas, mark_degrees
-from .views import view_of
+from .canvas import Canvas, mark_degrees, view_on
+from .regions import narrowed, on_page, region_points
 
 
-def samples(manifold: Manifold, points: Any, ax: Any = None, **scatter_kwargs: Any) -> Any:
+def samples(
+    manifold: Manifold, points: Any, ax: Any = None, *, region: Any = "auto", **scatter_kwargs: Any
+) -> Any:
     """Scatter (..., *point_shape) points, and return the axes.
 
-    A space with more than two coordinates gets a panel for each pair, and the figure is returned.
-    Pass a result back as `ax` to draw over it. Other keywords go to matplotlib's `scatter`.
+    A space with more than two coordinates gets a corner plot, with a panel for each pair and a
+    histogram for each coordinate, and the figure is returned. Pass a result back as `ax` to draw
+    over it. A new picture shows the `region` round some points, or the "whole" space. Under "auto"
+    it closes in on these points if they take up little of the space. Other keywords go to
+    matplotlib's `scatter`.
     """
-    points = manifold.as_points(points, "points")
-    canvas = Canvas(view_of(manifold), ax)
-    scatter(canvas, _on_page(canvas, points), **scatter_kwargs)
+    points = manifold.as_points(points, "points").reshape(-1, *manifold.point_shape)
+    (view, is_blank), frame = view_on(manifold, ax), region_points(manifold, region)
+    if is_blank and (frame is not None or region == "auto"):
+        view = narrowed(view, points if frame is None else frame, always=frame is not None)
+    canvas = Canvas(manifold, view, ax)
+    scatter(canvas, on_page(view, points), **scatter_kwargs)
+    if frame is not None:
+        canvas.keep_to_box()
     return canvas.result
 
 
@@ -36,7 +47,7 @@ def trajectories(manifold: Manifold, trajectory: Any, ax: Any = None) -> Any:
             f"trajectory has shape {tuple(points.shape)}. Pass two times or more on the first "
             "axis, as integrate(..., trajectory=True) returns them."
         )
-    canvas = Canvas(view_of(manifold), ax)
+    canvas = Canvas(manifold, view_on(manifold, ax)[0], ax)
     canvas.draw_surface()
     page = canvas.view.project(points.detach().cpu().double())
     page = page.unsqueeze(1).flatten(1, -2)
@@ -62,7 +73,7 @@ def scatter(canvas: Canvas, page: Tensor, **options: Any) -> Any:
     )
     size = min(16, max(1, 8000 / max(1, len(page)) / len(canvas.panels) ** 0.5))
     style: dict[str, Any] = {"s": size} | ({} if "marker" in options else {"linewidth": 0})
-    label, half_turn = view.coordinates[-1]
+    label, half_turn, *_ = view.coordinates[-1]
     uses_hue = view.has_hue and not options.keys() & {"c", "color", "facecolor"}
     if uses_hue and half_turn:
         style |= {"c": columns[-1], "cmap": "hsv", "vmin": -half_turn, "vmax": half_turn}
@@ -71,22 +82,20 @@ def scatter(canvas: Canvas, page: Tensor, **options: Any) -> Any:
             artist = ax.scatter(*columns[shown], **style | options)
             continue
         artist = ax.scatter(columns[0], 0 * columns[0], **{"marker": "|"} | options)
-        if len(page):
-            colour = artist.get_facecolor()[0]
-            ax.hist(
-                columns[0],
-                min(80, 2 + math.isqrt(len(page))),
-                density=True,
-                color=colour,
-                alpha=0.4,
-            )
+        _histogram(ax, columns[0], artist, alpha=0.4)
+    for ax, values in zip(canvas.marginals, columns, strict=False):
+        _histogram(ax, values, artist, histtype="step")
     if uses_hue and half_turn:
-        mark_degrees(canvas.colour_bar(artist, label).ax.yaxis, half_turn)
+        mark_degrees(canvas.colour_bar(artist, label).ax.yaxis, view.coordinates[-1])
     return artist
 
 
-def _on_page(canvas: Canvas, points: Tensor) -> Tensor:
-    return canvas.view.project(points.detach().cpu().double())[None].flatten(0, -2)
+def _histogram(ax: Any, values: np.ndarray, dots: Any, **style: Any) -> None:
+    """The density of one coordinate, in the colour of its dots if they have only one."""
+    if len(values):
+        colours = dots.get_facecolor() if dots.get_array() is None else []
+        colour = colours[0] if len(colours) == 1 and colours[0][:3].min() < 1 else "0.3"
+        ax.hist(values, min(80, 2 + math.isqrt(len(values))), density=True, color=colour, **style)
 
 
 def _polyline(path: Tensor, breaks: Tensor) -> Any:

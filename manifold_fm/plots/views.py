@@ -28,10 +28,15 @@ _TRIANGLE = torch.tensor([[0, 0], [1, 0], [0.5, math.sqrt(0.75)]], dtype=torch.f
 
 
 class Coordinate(NamedTuple):
-    """An axis of a picture. An angle is in radians, lies in ±`half_turn` and wraps there."""
+    """An axis of a picture. An angle is in radians, and is labelled in degrees.
+
+    One with a `half_turn` wraps at that distance from 0, or from the `centre` of a narrow picture.
+    """
 
     label: str
     half_turn: float | None = None
+    is_angle: bool = False
+    centre: float | None = None
 
 
 @dataclass(frozen=True)
@@ -56,6 +61,10 @@ class View:
     """Labels for the first points of the outline."""
     surface: tuple[Tensor, Tensor] | None = None
     """The vertices and faces of a mesh."""
+    box: Tensor | None = None
+    """The (2, k) lower and upper limits of a picture that shows only a region."""
+    stretch: float | None = None
+    """How much longer a unit is drawn upwards than across, where that is fixed."""
 
 
 @singledispatch
@@ -93,7 +102,7 @@ def _lonlat(x: Tensor) -> Tensor:
     return torch.stack([east.atan2(front), north.atan2(front.hypot(east))], -1)
 
 
-_LONLAT = [Coordinate("longitude", math.pi), Coordinate("latitude")]
+_LONLAT = [Coordinate("longitude", math.pi), Coordinate("latitude", is_angle=True)]
 
 
 @view_of.register

@@ -87,7 +87,7 @@ def distill(
         at_rest = isinstance(field, MultiScaleField) and field.is_zero
         budget = replace(run, steps=1) if at_rest else run
         placed = rows.map(lambda part: part.to(worker))
-        paths, conditions = _trajectories(teacher, placed, guidance, budget)
+        paths, conditions = _trajectories(teacher, placed, 1.0 if at_rest else guidance, budget)
 
         jumps = _jumps(teacher, rows, paths[0, :1024].cpu().double(), chart)
         if guidance != 1 and isinstance(base, Distribution):

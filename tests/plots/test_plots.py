@@ -134,7 +134,7 @@ def test_a_surface_is_coloured_by_its_density():
 def test_panels_show_each_pair_and_one_axes_the_first():
     points = torch.rand(5, 4).double()
     figure = plots.samples(mfm.Torus(4), points)
-    assert len(figure.axes) == 6
+    assert len(figure.axes) == 6 + 4
     assert_allclose(offsets(figure.axes[4]), points[:, [1, 3]])
     assert_allclose(offsets(plots.samples(mfm.Torus(4), points, plt.subplots()[1])), points[:, :2])
 
@@ -185,3 +185,86 @@ def test_matplotlib_is_needed_only_to_draw():
     )
     run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert "Install the 'plot' extra" in run.stderr
+
+
+def degree_labels(axis):
+    axis.figure.canvas.draw()
+    low, high = axis.get_view_interval()
+    ticks = [tick for tick in axis.get_majorticklocs() if low <= tick <= high]
+    return [axis.get_major_formatter()(tick) for tick in ticks]
+
+
+@pytest.mark.parametrize(
+    ("space", "centre"),
+    [
+        (mfm.Sphere(2), mfm.Sphere(2).from_latlon(47.0, 8.0)),
+        (mfm.Sphere(2), mfm.Sphere(2).from_latlon(-17.0, 180.0)),
+        (mfm.Sphere(2), [0, 0, 1.0]),
+        (mfm.Sphere(2), [0.001, 0, -1.0]),
+        (mfm.Torus(2), [3.14, -1.0]),
+        (mfm.PoincareBall(2), [0.3, 0.6]),
+        (mfm.Simplex(2), [0.2, 0.3, 0.5]),
+        (mfm.Euclidean(2), [300.0, -2.0]),
+    ],
+)
+def test_a_tight_law_gets_its_own_map_with_contours_that_hold_their_levels(space, centre):
+    flow = still(space, centre, 0.004)
+    ax = plots.density(flow, resolution=50)
+    assert ax.name == "rectilinear" and max(np.ptp(ax.get_xlim()), np.ptp(ax.get_ylim())) < 0.06
+    plots.samples(space, flow.sample(4000, steps=1), ax)
+    for contour, level in zip(ax.collections[1:3], (0.5, 0.9), strict=True):
+        assert contour.get_paths()[0].contains_points(offsets(ax)).mean() == pytest.approx(
+            level, abs=0.03
+        )
+    assert [text.get_text() for text in ax.get_legend().get_texts()] == ["50%", "90%"]
+
+
+def test_a_region_is_chosen_by_its_corners_or_left_whole():
+    sphere = mfm.Sphere(2)
+    corners = sphere.from_latlon([-20, -15], [176, -178])
+    ax = plots.density(still(sphere, corners[0]), region=corners, resolution=8, levels=())
+    assert_allclose(np.degrees([ax.get_xlim(), ax.get_ylim()]), [[175.1, 182.9], [-20.75, -14.25]])
+    assert degree_labels(ax.xaxis) == ["176°", "178°", "180°", "−178°"] and len(ax.collections) == 1
+    assert ax.get_aspect() == pytest.approx(1 / math.cos(math.radians(17.5)))
+    tight = still(sphere, corners[0], 0.01)
+    assert plots.density(tight, region="whole", resolution=8).name == "mollweide"
+    assert plots.samples(sphere, tight.sample(50)).name == "rectilinear"
+    assert plots.samples(sphere, tight.sample(50), region="whole").name == "mollweide"
+
+
+def test_a_corner_plot_fits_its_data_in_degrees_and_has_marginals():
+    space = mfm.Product(mfm.Sphere(2), mfm.Torus(1), mfm.Euclidean(1))
+    centre = space.join(
+        mfm.Sphere(2).from_latlon(30.0, 40.0), torch.tensor([math.pi]), torch.tensor([7.0])
+    )
+    points = mfm.WrappedNormal(space, centre.double(), 0.02).sample(3000)
+    marginals = plots.samples(space, points).axes[6:]
+    for ax, middle in zip(marginals, (math.radians(40), math.radians(30), math.pi, 7), strict=True):
+        low, high = ax.get_xlim()
+        assert high - low < 0.25 and abs(math.remainder((low + high) / 2 - middle, math.tau)) < 0.03
+        assert all(label.endswith("°") != (middle == 7) for label in degree_labels(ax.xaxis))
+    x, y = marginals[3].patches[0].get_xy().T
+    assert np.trapezoid(y, x) == pytest.approx(1) and y.max() == pytest.approx(
+        norm(0, 0.02).pdf(0), rel=0.25
+    )
+
+
+def test_the_coverage_plot_shows_the_levels():
+    flow = still(mfm.Euclidean(1), [0.0])
+    found = mfm.metrics.coverage(flow, torch.randn(100, 1), levels=[0.9, 0.5], draws=50)
+    (line,) = plots.coverage(found).lines
+    assert_allclose(line.get_xydata(), torch.stack([found.levels, found.covered], 1).flip(0))
+
+
+def test_bad_regions_and_levels_are_refused():
+    flow = still(mfm.Sphere(2))
+    for message, call in (
+        ("'auto', 'whole'", lambda: plots.density(flow, region="France")),
+        ("two or more", lambda: plots.density(flow, region=[0, 0, 1.0])),
+        ("from_latlon", lambda: plots.density(flow, region=[[40.0, 0], [50, 10]])),
+        ("between 0 and 1", lambda: plots.density(flow, levels=[50, 90])),
+        ("flat map", lambda: plots.density(still(mfm.SO3()), levels=[0.5])),
+        ("metrics.coverage", lambda: plots.coverage(flow)),
+    ):
+        with pytest.raises(ValueError, match=message):
+            call()

@@ -179,7 +179,7 @@ def test_a_kept_mixture_is_a_flow_like_any_other():
     scores.sum().backward()
     assert flow.field.network.last.weight.grad.any()
     with pytest.raises(ValueError, match="no mixture"):
-        mfm.fit(data, SPHERE, condition=torch.randn(200), keep="mixture")
+        mfm.fit(data, SPHERE, coupling=mfm.OptimalTransport(SPHERE), keep="mixture")
 
 
 def test_weights_count_like_copies():

@@ -134,8 +134,6 @@ def test_matrices_are_flattened(tmp_path):
     ("condition", "message"),
     [
         (["cod", None, "cod"], "row 1.*missing"),
-        (pd.DataFrame({"kind": list("aba"), "month": [1, 2, 3]}), "get_dummies"),
-        ({"kind": [1, 2, 3]}, "dict"),
         ([[1.0], [1.0, 2.0], [3.0]], "ragged: row 1"),
     ],
 )

@@ -26,9 +26,9 @@ _CACHED_NUMBERS, _GEOMETRY_ROWS = 2**26, 1024
 class Likelihood(nn.Module):
     """−mean log q(x | c), with noise in the last layer's weights and a cost for their precision.
 
-    That is a tempered variational bound (Graves, 2011), whose prior has a variance of its own for each
-    input and each kind of output (Neal, 1996). So the components' weights, means and shapes follow
-    the condition only as far as the rows show that they do.
+    That is a tempered variational bound (Graves, 2011), whose prior has a variance of its own for
+    each input and each kind of output (Neal, 1996). So the components' weights, means and shapes
+    follow the condition only as far as the rows show that they do.
     """
 
     blocks = 1

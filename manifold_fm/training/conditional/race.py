@@ -145,7 +145,8 @@ class Race:
 
     def _flow(self, index: int) -> Flow:
         law = self.objectives[index].law
-        return self.problem.at_rest(law).to(law.head.device)
+        with stream(self.run.root, 5):  # A resumed run skips rounds, which must not move the rest.
+            return self.problem.at_rest(law).to(law.head.device)
 
     def _round(self, number: int) -> None:
         standing, problem, is_heat = self.standing, self.problem, number < len(self.heats)
