@@ -73,10 +73,14 @@ def scatter(canvas: Canvas, page: Tensor, **options: Any) -> Any:
     )
     size = min(16, max(1, 8000 / max(1, len(page)) / len(canvas.panels) ** 0.5))
     style: dict[str, Any] = {"s": size} | ({} if "marker" in options else {"linewidth": 0})
-    label, half_turn, *_ = view.coordinates[-1]
+    hue = view.coordinates[-1]
+    half_turn = hue.half_turn
     uses_hue = view.has_hue and not options.keys() & {"c", "color", "facecolor"}
     if uses_hue and half_turn:
         style |= {"c": columns[-1], "cmap": "hsv", "vmin": -half_turn, "vmax": half_turn}
+        if view.box is not None and len(page) > 1 and np.ptp(columns[-1]) < half_turn / 2:
+            style |= {"cmap": "viridis", "vmin": None, "vmax": None}
+            hue = hue._replace(centre=float(columns[-1].mean()))
     for ax, shown in canvas.panels:
         if len(shown) > 1:
             artist = ax.scatter(*columns[shown], **style | options)
@@ -86,7 +90,7 @@ def scatter(canvas: Canvas, page: Tensor, **options: Any) -> Any:
     for ax, values in zip(canvas.marginals, columns, strict=False):
         _histogram(ax, values, artist, histtype="step")
     if uses_hue and half_turn:
-        mark_degrees(canvas.colour_bar(artist, label).ax.yaxis, view.coordinates[-1])
+        mark_degrees(canvas.colour_bar(artist, hue.label).ax.yaxis, hue)
     return artist
 
 

@@ -51,7 +51,7 @@ def narrowed(view: View, points: Tensor, trim: float = 0.0, always: bool = False
         spans = [_span(page[:, i], view.coordinates[i], trim) for i in range(count)]
     low, high = torch.tensor(spans, dtype=torch.float64).T
     sizes = (high - low).clamp_min(1e-9 * (1 + high.abs()))
-    sizes = sizes.clamp_min(sizes.max() / 100) if is_globe else sizes
+    sizes = sizes.clamp_min(sizes.max() / 2) if is_globe else sizes
     box = (low + high) / 2 + torch.stack([-sizes, sizes]) * (0.5 + _MARGIN)
 
     coordinates, stretch = list(view.coordinates), view.stretch

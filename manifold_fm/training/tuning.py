@@ -76,6 +76,7 @@ class Tuning:
 
     # The conditional mixture
     summary_width: int = 64  # Of the layers that read features. Larger is slower, and overfits.
+    wide_summary_width: int = 128  # Above `wide_dim`, for the summary and for `head_width`.
     summary_layers: int = 3
     head_width: int = 24  # The components share these numbers. More lets each fit its own noise.
     masked_width: int = 96  # Of the layers that read earlier coordinates.
@@ -85,6 +86,7 @@ class Tuning:
     rows_per_component: int = 60  # Fewer overfit,
     rows_per_anchor: int = 200  # and an anchor's law has more to fit.
     head_penalty: float = 0.3  # 1 is the variational bound, which prunes too soon. 0 overfits.
+    feature_penalty: float = 0.1  # Higher copes with more idle features, and drops weak ones.
     prior_rows: float = 250.0  # The weight decay is this over the rows. More is smoother.
     likelihood_batch: int = 256  # Larger wastes less time in Python, and takes fewer steps.
     likelihood_rate: float = 1e-2  # As `learning_rate`.

@@ -31,7 +31,7 @@ LEAST_SHARE = 1e-6
 """Of the marginal in a conditional law: so small that no sample shows it."""
 # The marginal is needed only for guidance and as a background, so it gets little time.
 _MARGINAL_TIME, _MARGINAL_SECONDS = 0.08, 2.0
-_SURVEYED_NUMBERS, _MOST_ROWS = 2**20, 8192
+_SURVEYED_NUMBERS, _MOST_ROWS, _JUDGED_ROWS = 2**21, 8192, 2000
 # A trend is tried if its errors are under the first share of the rows' spread, or under the second
 # on a compact space, where a loose one has singular points. Under the third it is tried alone.
 _USEFUL_TREND, _SAFE_TREND, _DECISIVE_TREND = 0.8, 0.25, 0.15
@@ -55,6 +55,8 @@ class Candidates(NamedTuple):
         """The mixtures, which share no weights."""
         tuning, columns = problem.parts.tuning, problem.names.columns
         sizes = tuning.head_width, tuning.summary_width, tuning.summary_layers
+        if problem.tidy.manifold.dim > tuning.wide_dim:
+            sizes = tuning.wide_summary_width, tuning.wide_summary_width, tuning.summary_layers
         reader = reader_for(problem.holdout.rest, columns, problem.encoder, *sizes)
         return [make(copy.deepcopy(reader)) for make in self.makers]
 
@@ -70,27 +72,25 @@ def candidates_for(problem: Problem) -> Candidates | None:
     assert rest.condition is not None
     numbers = rest.condition[0].numel() + rest.points[0].numel()
     rows = rest.resampled(min(_MOST_ROWS, max(1000, _SURVEYED_NUMBERS // numbers)))
-    components = min(
-        tuning.mixed_components / space.dim, problem.supply / tuning.rows_per_component
-    )
-    components = int(min(_MOST_COMPONENTS, max(2, components)))
+    supported = problem.supply / tuning.rows_per_component
+    components = int(max(2, min(_MOST_COMPONENTS, tuning.mixed_components / space.dim, supported)))
 
-    def autoregressive(chart: Chart | None, centre: Tensor | Trend) -> Maker:
-        root = _root(*_offsets(tidy.manifold, chart, centre, tidy.usual(rows)))
+    def autoregressive(chart: Chart | None, centre: Tensor | Trend) -> list[Maker]:
+        offsets = _offsets(tidy.manifold, chart, centre, tidy.usual(rows))
+        roots = [_root(*offsets)]
+        if roots[0].ndim == 2 and space.dim > tuning.wide_dim:
+            # Errors that the network will remove can pass for correlations, which it must undo.
+            roots.append(roots[0].norm(dim=1))
         sizes = {"components": components, "width": tuning.masked_width}
-        build = partial(AutoregressiveMixture, start.law, LEAST_SHARE, chart)
-        return partial(build, centre=centre, root=root, layers=tuning.masked_layers, **sizes)
+        build = partial(AutoregressiveMixture, start.law, LEAST_SHARE, chart, centre=centre)
+        return [partial(build, root=root, layers=tuning.masked_layers, **sizes) for root in roots]
 
-    makers, ratio = [], 1.0
+    makers: list[Maker] = []
+    ratio = 1.0
     if problem.encoder is None and rest.condition[0].numel() <= MOST_FEATURES:
-        ratio, own_chart, trend = _best_trend(
-            problem, chart, tidy.usual(rows), (held or rest)[:2000]
-        )
-        makers += (
-            [autoregressive(own_chart, trend)]
-            if ratio < (_USEFUL_TREND if space.has_global_log else _SAFE_TREND)
-            else []
-        )
+        ratio, own_chart, trend = _best_trend(problem, chart, tidy.usual(rows))
+        if ratio < (_USEFUL_TREND if space.has_global_log else _SAFE_TREND):
+            makers = autoregressive(own_chart, trend)
     if ratio < _DECISIVE_TREND:
         return Candidates(start.law, makers)
     is_warped = start.warped or bool(tidy.far_rows)
@@ -98,7 +98,7 @@ def candidates_for(problem: Problem) -> Candidates | None:
         chart = chart_for(tidy, [rest], "all" if tidy.far_rows else "usual", rotated=False)
     if not makers or is_warped or not space.has_global_log:
         centre = storable_mean(space, encoded(chart, rows).points)
-        makers.insert(0, autoregressive(chart, centre))
+        makers = autoregressive(chart, centre) + makers
     count = int(min(tuning.most_anchors, problem.supply / tuning.rows_per_anchor))
     if 1 < space.dim <= _MOST_ANCHORED_DIM and count >= _FEWEST_ANCHORS:
         anchors, scales = _anchors(start.law, chart, count)
@@ -119,10 +119,11 @@ def _marginal(problem: Problem) -> Start | None:
 
 
 def _best_trend(
-    problem: Problem, chart: Chart | None, rows: Rows, held: Rows
+    problem: Problem, chart: Chart | None, rows: Rows
 ) -> tuple[float, Chart | None, Trend]:
-    """The median error on `held` over that of the mean point, with the trend and its chart."""
+    """The median held-out error over that of the mean point, with the trend and its chart."""
     manifold, charts = problem.tidy.manifold, [chart]
+    held = (problem.holdout.held or rows)[:_JUDGED_ROWS]
     # A curved space's next point may be linear in its last one only as it is stored.
     curved = not manifold.has_constant_metric and wraps_once(manifold)
     charts += [None] if chart and curved and manifold.dim <= _MOST_UNCHARTED_DIM else []

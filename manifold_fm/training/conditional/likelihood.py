@@ -1,5 +1,6 @@
 """The objective of a conditional mixture."""
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -28,7 +29,8 @@ class Likelihood(nn.Module):
 
     That is a tempered variational bound (Graves, 2011), whose prior has a variance of its own for
     each input and each kind of output (Neal, 1996). So the components' weights, means and shapes
-    follow the condition only as far as the rows show that they do.
+    follow the condition only as far as the rows show that they do. A group lasso on the first
+    layer silences features that say nothing.
     """
 
     blocks = 1
@@ -79,7 +81,11 @@ class Likelihood(nn.Module):
         # A row far behind the others counts by its logarithm, so that it cannot wreck a step.
         floor = log_q.detach().median() - _FAR_BEHIND - _FAR_PER_DIM * law.space.dim
         losses = (floor - log_q).clamp_min(0).log1p() - log_q.clamp_min(floor)
-        return self.problem.parts.tuning.head_penalty * cost / self.count + losses.mean()
+        tuning, first = self.problem.parts.tuning, law.embedding.inner.weight
+        # The lasso's universal threshold: about the most that any of so many idle features gains.
+        threshold = math.sqrt(2 * math.log(first.shape[1]) / self.count)
+        lasso = tuning.feature_penalty * threshold * first.norm(dim=0).sum()
+        return losses.mean() + tuning.head_penalty * cost / self.count + lasso
 
     def scorer(self, rows: Rows) -> Callable[[], Tensor]:
         """A function that gives these rows' log q on the manifold, by the current weights."""
