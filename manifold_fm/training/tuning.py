@@ -82,11 +82,11 @@ class Tuning:
     masked_width: int = 96  # Of the layers that read earlier coordinates.
     masked_layers: int = 2
     mixed_components: int = 96  # For all coordinates, and 2 to 16 each. More fit finer shapes.
-    most_anchors: int = 80  # More follow more modes, and each then learns from fewer rows.
+    most_anchors: int = 90  # More follow more modes, and each then learns from fewer rows.
     rows_per_component: int = 60  # Fewer overfit,
     rows_per_anchor: int = 200  # and an anchor's law has more to fit.
     head_penalty: float = 0.3  # 1 is the variational bound, which prunes too soon. 0 overfits.
-    feature_penalty: float = 0.1  # Higher copes with more idle features, and drops weak ones.
+    feature_penalty: float = 0.08  # Higher copes with more idle features, and drops weak ones.
     prior_rows: float = 250.0  # The weight decay is this over the rows. More is smoother.
     likelihood_batch: int = 256  # Larger wastes less time in Python, and takes fewer steps.
     likelihood_rate: float = 1e-2  # As `learning_rate`.

@@ -38,6 +38,8 @@ _USEFUL_TREND, _SAFE_TREND, _DECISIVE_TREND = 0.8, 0.25, 0.15
 _MOST_COMPONENTS = 16
 # Beyond these dimensions: a trend stays in the chart, anchors are too sparse, axes are independent.
 _MOST_UNCHARTED_DIM, _MOST_ANCHORED_DIM, _MOST_FULL_DIM = 16, 6, 300
+# Few modes are learned best by few anchors, so this many times fewer are tried as well.
+_ANCHOR_RATIO = 3
 _FEWEST_ANCHORS, _DRAWS_PER_ANCHOR, _CLUSTERING_ROUNDS = 8, 32, 12
 # Of the rows' spread. Finer than this, float32 networks and data show only their rounding.
 _FINEST = 1e-7
@@ -63,7 +65,7 @@ class Candidates(NamedTuple):
 
 def candidates_for(problem: Problem) -> Candidates | None:
     """None on a space that normal coordinates do not cover once."""
-    tidy, (rest, held, _), tuning = problem.tidy, problem.holdout, problem.parts.tuning
+    tidy, rest, tuning = problem.tidy, problem.holdout.rest, problem.parts.tuning
     chart = chart_for(tidy, [rest], None, rotated=False)
     space = tidy.manifold if chart is None else chart.space
     start = _marginal(problem) if space.has_geodesics and wraps_once(space) else None
@@ -99,11 +101,12 @@ def candidates_for(problem: Problem) -> Candidates | None:
     if not makers or is_warped or not space.has_global_log:
         centre = storable_mean(space, encoded(chart, rows).points)
         makers = autoregressive(chart, centre) + makers
-    count = int(min(tuning.most_anchors, problem.supply / tuning.rows_per_anchor))
-    if 1 < space.dim <= _MOST_ANCHORED_DIM and count >= _FEWEST_ANCHORS:
-        anchors, scales = _anchors(start.law, chart, count)
-        build = partial(AnchoredMixture, start.law, LEAST_SHARE, chart)
-        makers.append(partial(build, anchors=anchors, scales=scales))
+    most = int(min(tuning.most_anchors, problem.supply / tuning.rows_per_anchor))
+    for count in (most // _ANCHOR_RATIO, most):
+        if 1 < space.dim <= _MOST_ANCHORED_DIM and count >= _FEWEST_ANCHORS:
+            anchors, scales = _anchors(start.law, chart, count)
+            build = partial(AnchoredMixture, start.law, LEAST_SHARE, chart)
+            makers.append(partial(build, anchors=anchors, scales=scales))
     return Candidates(start.law, makers)
 
 

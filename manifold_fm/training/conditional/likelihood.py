@@ -21,6 +21,8 @@ _FIRST_LOG_NOISE = -4.0
 _FAR_BEHIND, _FAR_PER_DIM = 20.0, 2.0
 # In deviations. The square of a row that lies farther out would overflow float32.
 _FARTHEST = 1e6
+# The lasso grows over so many steps. At once, it would silence features before they are of use.
+_LASSO_STEPS = 200
 _CACHED_NUMBERS, _GEOMETRY_ROWS = 2**26, 1024
 
 
@@ -34,11 +36,13 @@ class Likelihood(nn.Module):
     """
 
     blocks = 1
+    steps: Tensor
 
     def __init__(self, law: ConditionalMixture, problem: Problem, batch_size: int):
         super().__init__()
         self.law, self.problem, self.batch_size = law, problem, batch_size
         self.log_noise = nn.Parameter(torch.full_like(law.head, _FIRST_LOG_NOISE))
+        self.register_buffer("steps", torch.zeros((), device=law.head.device))
         rest, held, validation = problem.holdout
         self.streams = problem.loader is not None and not problem.loader.repeats
         self.barred = held.hashes() if self.streams and held and not validation else None
@@ -85,6 +89,7 @@ class Likelihood(nn.Module):
         # The lasso's universal threshold: about the most that any of so many idle features gains.
         threshold = math.sqrt(2 * math.log(first.shape[1]) / self.count)
         lasso = tuning.feature_penalty * threshold * first.norm(dim=0).sum()
+        lasso = lasso * (self.steps.add_(1) / _LASSO_STEPS).clamp_max(1)
         return losses.mean() + tuning.head_penalty * cost / self.count + lasso
 
     def scorer(self, rows: Rows) -> Callable[[], Tensor]:

@@ -31,6 +31,8 @@ _HEAT_SHARE, _CLOSING_SHARE = 0.25, 0.02
 _FEWEST_RACED_STEPS, _LEAST_RACED_SECONDS = 100, 3.0
 # A held-out row counts as no worse than so many nats below the marginal, and more a dimension.
 _WORST_LOSS, _WORST_PER_DIM = 7.0, 2.0
+# In nats. Later candidates have more weights, which pay off early and overfit late.
+_CLEAR_LEAD = 0.03
 _SHARES = (LEAST_SHARE, 0.003, 0.03, 0.2, 0.5, 0.9, 0.999)
 _FEWEST_ROWS_TO_WARN = 100
 
@@ -179,7 +181,8 @@ class Race:
         stopped = standing.was_stopped or "interrupted" in history
         standing.was_stopped = True in run.ranks.gather(stopped)
         standing.scores.append(min(history["validation_loss"], default=math.inf))
-        if not is_heat or standing.scores[-1] <= min(standing.scores):
+        leads = standing.scores[-1] < standing.scores[standing.leader] - _CLEAR_LEAD
+        if number == 0 or not is_heat or leads:
             for key in empty_history():
                 values = [before + v for v in history[key]] if "step" in key else history[key]
                 history[key] = values if is_heat else standing.history[key] + values
