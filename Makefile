@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 DATA ?= data
 
-.PHONY: demo test lint wheel benchmark-ordinary benchmark-density benchmark-speed
+.PHONY: demo test lint wheel benchmark-ordinary benchmark-density benchmark-conditional benchmark-speed
 
 demo: .venv/examples
 	$(BIN)/python examples/sphere.py
@@ -27,6 +27,9 @@ benchmark-ordinary: .venv/test
 
 benchmark-density: .venv/benchmark
 	$(BIN)/python benchmarks/density.py --data $(DATA)
+
+benchmark-conditional: .venv/benchmark
+	$(BIN)/python benchmarks/conditional.py --data $(DATA)
 
 benchmark-speed: .venv/benchmark
 	$(INSTALL) --no-deps torchcfm==1.0.7

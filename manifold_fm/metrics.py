@@ -18,6 +18,8 @@ _LEVELS = tuple(step / 20 for step in range(1, 20))
 # With few conditions, each gets a share of the first number of draws.
 _DRAWS_IN_ALL, _FEWEST_DRAWS, _CHUNK_DRAWS = 20_000, 63, 2**16
 _TIE = 1e-6
+# A rank needs less accuracy than a likelihood.
+_RANKING = {"rtol": 1e-3, "atol": 1e-3}
 
 
 class Estimate(NamedTuple):
@@ -80,7 +82,7 @@ def coverage(
     """
     x = _samples(flow.manifold, 2, x=x)[0]
     levels = as_levels(levels)
-    law = flow.distribution(condition, **options)
+    law = flow.distribution(condition, **_RANKING | options)
     count = law.batch_shape.numel()
     if count not in (1, len(x)):
         raise ValueError(f"There are {count} conditions for {len(x)} points. Pass 1 or {len(x)}.")

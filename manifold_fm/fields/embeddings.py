@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from .._modes import with_float64
 from ..manifolds.warps import Warp
 from .conditions import Encoded, as_condition
 from .layers import Dense, hidden_layers
-from .names import Column, as_columns, places
+from .names import Column, as_columns, label_counts, places
 
 # Past this many deviations a value counts by its logarithm, so that none swamps the rest.
 _LINEAR_RANGE = 4.0
@@ -120,14 +121,9 @@ class Features(Embedding):
         )
         self.mean, self.spread, self.warp = mean, spread, warp
         self.columns = as_columns(columns)
-        self.label_places: list[int] = []
-        self.first_codes: list[int] = []
-        count = 0
-        for column, at in places(self.columns):
-            for place in range(at.start, at.stop) if column.labels else ():
-                self.label_places.append(place)
-                self.first_codes.append(count)
-                count += len(column.labels)
+        counts = label_counts(self.columns)
+        self.label_places = list(counts)
+        *self.first_codes, count = accumulate(counts.values(), initial=0)
         if count:
             self.table = nn.Parameter(torch.zeros(count, self.summary_width, dtype=torch.float32))
 

@@ -46,6 +46,12 @@ def places(columns: Sequence[Column]) -> Iterator[tuple[Column, slice]]:
         yield column, slice(start, start := start + math.prod(column.shape))
 
 
+def label_counts(columns: Sequence[Column]) -> dict[int, int]:
+    """The places in that vector that hold a label's code, each with its number of labels."""
+    spans = ((range(at.start, at.stop), len(c.labels)) for c, at in places(columns) if c.labels)
+    return {place: count for span, count in spans for place in span}
+
+
 class ConditionNames:
     """The text `labels` of a model, and the `columns` of the table that it was fitted to.
 
@@ -83,6 +89,8 @@ class ConditionNames:
             self.columns = _columns_of(table)
         if table is not None and self.columns:
             return self._read_table(table)
+        if len(self.columns) == 1 and self.columns[0].shape and not isinstance(condition, Mapping):
+            return self._read_table({self.columns[0].name: condition})
         if isinstance(condition, Mapping) or any(column.labels for column in self.columns):
             wanted = f"a dict or table of {self._names}" if self.columns else "an array"
             raise ValueError(f"This flow takes its condition as {wanted}, as it was trained.")
@@ -134,7 +142,9 @@ class ConditionNames:
         return dict(zip(self._names, np.moveaxis(entries, -1, 0), strict=True)) if fits else None
 
     def _read_plain(self, condition: Any, name: str) -> Tensor:
-        entries = boxed(condition)
+        entries = boxed(
+            _as_text(condition, name) if _has_named_categories(condition) else condition
+        )
         if entries is not None and (is_text := _is_text(entries)).any():
             problem = (
                 "is not text as the other labels are, and likely missing. Drop it or give it a "
@@ -199,7 +209,7 @@ def _columns_of(table: dict[str, Any]) -> list[Column]:
         dtype, entries = getattr(values, "dtype", None), boxed(values)
         is_category = str(dtype).lower().startswith("categor")
         is_text = torch.zeros(()) if entries is None else _is_text(entries)
-        if is_category and len(table) > 1 or is_text.any():
+        if is_category and len(table) > 1 or is_text.any() or _has_named_categories(values):
             texts = _as_text(values, name)
             if not is_category:
                 problem = "is a number among text. Make the whole column numbers, or text."
@@ -227,7 +237,16 @@ def _stacked(values: Any) -> Any:
     return list(values) if is_boxed and np.ndim(next(iter(values), 0)) else values
 
 
+def _has_named_categories(values: Any) -> bool:
+    """Whether these are pandas categories other than numbers, such as the bins of `pandas.cut`."""
+    categories = getattr(getattr(values, "dtype", None), "categories", None)
+    return categories is not None and categories.dtype.kind not in "biuf"
+
+
 def _is_text(entries: np.ndarray) -> Tensor:
+    found = {issubclass(kind, str | bytes) for kind in set(map(type, entries.flat))}
+    if len(found) < 2:
+        return torch.full(entries.shape, True in found)
     flags = [isinstance(entry, str | bytes) for entry in entries.flat]
     return torch.tensor(flags, dtype=torch.bool).view(entries.shape)
 
@@ -235,6 +254,8 @@ def _is_text(entries: np.ndarray) -> Tensor:
 def _as_text(values: Any, name: str) -> np.ndarray:
     """Labels of any type as text, in which 4 and 4.0 are the same."""
     entries = np.asarray(values.tolist() if isinstance(values, Tensor) else values, dtype=object)
+    if _is_text(entries).all():
+        return entries.astype(str)
     whole = [
         int(e) if isinstance(e, float | np.floating) and e % 1 == 0 else e for e in entries.flat
     ]

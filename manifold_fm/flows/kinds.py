@@ -86,7 +86,7 @@ KINDS = {
     "normals": Kind(Normals, "manifold anchors means roots"),
     "normal_mixture": Kind(NormalMixture, "labels shares normals backgrounds weights"),
     "vertex_mixture": Kind(VertexMixture, "manifold labels shares values normals weights"),
-    "trend": Kind(Trend, "space mean spread limits weights lifted"),
+    "trend": Kind(Trend, "space mean spread limits weights lifted label_places label_counts"),
     "anchored_mixture": Kind(AnchoredMixture, "marginal share chart embedding anchors scales"),
     "autoregressive_mixture": Kind(
         AutoregressiveMixture, "marginal share chart embedding centre root components width layers"

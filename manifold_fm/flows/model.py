@@ -93,10 +93,8 @@ class Model(nn.Module):
     @property
     def _reader(self) -> Embedding | ConditionalMixture | None:
         """The part that encodes features, if the library's own networks read them."""
-        base, field = (
-            self.base.law if isinstance(self.base, Guided) else self.base,
-            self._inner_field,
-        )
+        base = self.base.law if isinstance(self.base, Guided) else self.base
+        field = self._inner_field
         if isinstance(base, ConditionalMixture) and isinstance(field, MultiScaleField | Jumps):
             return base if field.conditioning is None else None
         ours = isinstance(field, MultiScaleField | Jumps) and field is self._unwrapped()[2]

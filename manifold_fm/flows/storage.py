@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ..fields.names import ConditionNames
 from ..manifolds.base import Manifold
-from ..manifolds.composite import Composite
+from ..manifolds.composite import leaves
 from .kinds import KINDS, NAMES
 
 _DTYPES = {str(d): d for d in (torch.float16, torch.bfloat16, torch.float32, torch.float64)}
@@ -96,11 +96,7 @@ def rebuild(
 
 
 def _users_manifolds(manifold: Any) -> Iterator[Manifold]:
-    if type(manifold) not in NAMES:
-        yield manifold
-    elif isinstance(manifold, Composite):
-        for factor in manifold.factors:
-            yield from _users_manifolds(factor)
+    return leaves(manifold, lambda space: type(space) not in NAMES)
 
 
 def _signature(manifold: Manifold) -> str:

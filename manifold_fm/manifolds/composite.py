@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -162,6 +162,15 @@ class Composite(FramedManifold):
         """(..., dim) as one (..., *copies, factor.dim) block for each factor."""
         dims = [factor.dim for factor in self.factors]
         return coordinates.unflatten(-1, (*self._copies, sum(dims))).split(dims, -1)
+
+
+def leaves(manifold: Manifold, is_leaf: Callable[[Manifold], bool]) -> Iterator[Manifold]:
+    """The outermost spaces that pass the test: the manifold, or else factors at any depth."""
+    if is_leaf(manifold):
+        yield manifold
+    elif isinstance(manifold, Composite):
+        for factor in manifold.factors:
+            yield from leaves(factor, is_leaf)
 
 
 wraps_once.register(Composite, lambda manifold: all(map(wraps_once, manifold.factors)))

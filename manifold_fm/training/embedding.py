@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from .._modes import evaluating
 from ..fields.embeddings import SUMMARY_WIDTH, Embedding, Encoder, Features, Labels, run_encoder
-from ..fields.names import Column, places
+from ..fields.names import Column, label_counts
 from ..manifolds.charts import Whitening
 from ..manifolds.warps import Warp, usual_range
 from .rows.rows import Rows
@@ -64,11 +64,7 @@ def usual_features(rows: Rows, columns: Sequence[Column]) -> tuple[Tensor, Tenso
 
 def without_codes(spread: Tensor, columns: Sequence[Column]) -> Tensor:
     """The spreads, infinite where a table has the code of a label, which is no quantity."""
-    spread = spread.clone()
-    for column, at in places(columns):
-        if column.labels:
-            spread[at] = math.inf
-    return spread
+    return spread.index_fill(0, torch.tensor(list(label_counts(columns))).long(), math.inf)
 
 
 def _tail_warp(values: Tensor) -> Warp:

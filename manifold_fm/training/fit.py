@@ -15,9 +15,9 @@ from ..fields.multiscale import Network
 from ..flows.flow import Flow
 from ..manifolds.base import Manifold
 from ..manifolds.charts import Chart
-from ..mixtures.conditional import ConditionalMixture
 from ..paths.base import Path
 from . import contest
+from .conditional.idle import lead_of_field, warn_if_idle
 from .conditional.race import Race
 from .loop import Callback
 from .planning import plan
@@ -182,7 +182,7 @@ def _model(problem: Problem, device: torch.device, keep: str, callback: Callback
             return problem.at_rest(start.law)
         run.reserve = contest.seconds_needed(run, problem.tidy)
         run.fewest_steps = 0  # The mixture is there to fall back on.
-    flow = _trained(setting, device, callback)
+    flow = _trained(plan(setting, device), problem, callback)
     if start is None or keep == "flow" or run.ranks.agree(contest.flow_wins(flow, setting)):
         return flow
     mixture = problem.at_rest(start.law)
@@ -199,37 +199,33 @@ def _conditional_model(
     if race is None and keep == "mixture":
         raise ValueError(_NO_MIXTURE)
     if race is None:
-        return _trained(Setting(problem, None), device, callback)
-    mixture = race()
-    law, tuning = mixture.base, problem.parts.tuning
-    assert isinstance(law, ConditionalMixture)
-    alone = keep == "mixture" or race.standing.was_stopped or race.held is None
-    alone = alone or race.information > tuning.rival_information * law.space.dim
-    goes_on = problem.parts.init is not None and problem.earlier_mixture is None
-    if (
-        goes_on
-        and keep == "best"
-        or not run.ranks.agree(alone or run.seconds_left < _LEAST_RIVAL_SECONDS)
-    ):
-        if isinstance(law.embedding, Encoder) and encoder is not None:
-            encoder.load_state_dict(law.embedding.encoder.state_dict())
+        recipe = plan(Setting(problem, None), device)
+        flow = _trained(recipe, problem, callback)
+        warn_if_idle(flow, problem, lambda: lead_of_field(recipe, flow, problem))
+        return flow
+    goes_on = keep == "best" and problem.parts.init is not None and not problem.earlier_mixture
+    run.reserve = (run.max_seconds or 0) / 2 * goes_on
+    mixture, copies = race(), race.law.embedding
+    rivalled = keep == "best" and race.has_rival and run.seconds_left > _LEAST_RIVAL_SECONDS
+    if isinstance(copies, Encoder) and encoder is not None:
+        encoder.to(device).load_state_dict(copies.encoder.state_dict())
+    if run.ranks.agree(goes_on or rivalled):
         if problem.loader is not None:
             problem.loader.restart()
-        setting = Setting(problem, None, follows_race=True)
+        setting = Setting(problem, None, follows_race=not goes_on)
         run.reserve, run.fewest_steps = contest.seconds_needed(run, problem.tidy), 0
-        flow = _trained(setting, device, callback)
-        if run.ranks.agree(contest.conditional_flow_wins(flow, law, setting)):
+        flow = _trained(plan(setting, device), problem, callback)
+        if run.ranks.agree(contest.conditional_flow_wins(flow, race.law, setting)):
             return flow
         mixture.history |= dict.fromkeys(flow.history.keys() & {"interrupted"}, True)
-    if isinstance(law.embedding, Encoder) and encoder is not None:
+    if isinstance(copies, Encoder) and encoder is not None:
         # The candidates trained copies, and the model is to hold the user's own module.
-        encoder.to(device).load_state_dict(law.embedding.encoder.state_dict())
-        law.embedding.encoder = encoder
-    race.warn_if_condition_is_idle()
+        encoder.load_state_dict(copies.encoder.state_dict())
+        copies.encoder = encoder
+    warn_if_idle(mixture, problem, race.lead_of_condition)
     return mixture
 
 
-def _trained(setting: Setting, device: torch.device, callback: Callback | None) -> Flow:
-    recipe, problem = plan(setting, device), setting.problem
+def _trained(recipe: Recipe, problem: Problem, callback: Callback | None) -> Flow:
     problem.run.steps = recipe.steps
     return train_recipe(recipe, recipe.flow(), problem.run, callback, problem.runs_users_code)

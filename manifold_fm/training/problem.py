@@ -130,9 +130,8 @@ class Problem:
                 raise ValueError("Pass `source` if init started from source rows, and only then.")
         self.dtype, self.sources = rows.points.dtype, sources and on_cpu(manifold, sources)
         self.flow_only = _any_given(parts.field, parts.base) or self.straight
-        seconds = (run.max_seconds or math.inf) - IMPORT_SECONDS * (
-            self.flow_only or rows.has_features
-        )
+        needs_network = self.flow_only or rows.has_features
+        seconds = (run.max_seconds or math.inf) - IMPORT_SECONDS * needs_network
         self.tidy = Tidy.of(manifold, rows, _affordable_rows(manifold, run, seconds))
         self.holdout = Holdout.of(self.tidy, held)
 
@@ -186,11 +185,8 @@ class Problem:
         """Whether a step may call code that draws from torch's global generators."""
         parts = self.parts
         own = parts.init, parts.field, parts.network, parts.encoder, parts.base, parts.path
-        return (
-            _any_given(*own, self.loader)
-            or parts.coupling is not None
-            and type(parts.coupling) not in NAMES
-        )
+        own_coupling = parts.coupling is not None and type(parts.coupling) not in NAMES
+        return _any_given(*own, self.loader) or own_coupling
 
     def at_rest(self, law: Distribution) -> Flow:
         """A mixture as the base of a flow whose field is 0."""

@@ -68,7 +68,7 @@ class Run:
         stage.root, stage.steps = self.root + _STAGE_STRIDE * (number + 1), steps
         stage.started, stage.reserve = monotonic(), 0.0
         if self.max_seconds is not None:
-            stage.max_seconds = max(1e-9, share * self.seconds_left)
+            stage.max_seconds = max(1e-9, share * (self.seconds_left - self.reserve))
         return stage
 
     def refuse_checkpoint(self) -> None:

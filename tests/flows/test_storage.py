@@ -41,6 +41,7 @@ def test_files_of_every_format_version_give_the_same_numbers(name, tmp_path):
     expected = json.loads((FIXTURES / "expected.json").read_text())[name]
     cls = mfm.FlowMap if "samples" in expected else mfm.Flow
     own = {"field": MLP(3, width=8)} if "own-field" in name else {}
+    own |= {"encoder": torch.nn.Linear(2, 3)} if "encoder" in name else {}
     cls.load(FIXTURES / f"{name}.safetensors", **own).save(tmp_path / "again")
     for path in (FIXTURES / f"{name}.safetensors", tmp_path / "again"):
         model = cls.load(path, **own)

@@ -31,6 +31,7 @@ with Constructors(), Kernels():
         for space, condition, keep in (
             (sphere, labels, "flow"),
             (poses, features, "flow"),
+            (poses, features, "best"),
             (mfm.SPD(2), labels, "mixture"),
         ):
             x = space.project(

@@ -1,10 +1,12 @@
 """`fit` under continuous conditions, against laws that are known."""
 
 import math
+import warnings
 
 import pytest
 import torch
 from common import LINE, LOOSE, QUIET, SPHERE
+from networks import PlainSphere
 from scipy.spatial.transform import Rotation
 from spaces import random_points
 from torch.distributions import Normal, VonMises
@@ -93,10 +95,13 @@ def test_weights_count_as_copies():
     assert flow.sample(4000, condition=1.0).mean().item() == pytest.approx(1.7, abs=0.12)
 
 
-def test_a_condition_that_is_not_used_is_reported():
-    x, c = torch.randn(3000, 1), torch.randn(3000, 1)
+@pytest.mark.parametrize("keep", ["mixture", "flow"])
+def test_only_a_condition_that_is_not_used_is_reported(keep):
+    x, c, options = torch.randn(3000, 1), torch.randn(3000, 1), QUIET | {"steps": 100, "keep": keep}
     with pytest.warns(UserWarning, match="no use of the condition"):
-        mfm.fit(x, LINE, condition=c, steps=100, **MIXTURE)
+        mfm.fit(x, LINE, condition=c, **options)
+    with warnings.catch_warnings(action="error"):
+        mfm.fit(x + 0.5 * c, LINE, condition=c, **options)
 
 
 def test_guidance_runs_from_the_marginal_through_the_conditional_law(shifted):
@@ -208,3 +213,20 @@ def test_a_few_rows_give_a_finite_model(rows):
     flow = mfm.fit(x, mfm.Euclidean(3), condition=c, steps=30, **QUIET)
     assert flow.log_prob(x + 1, condition=c.flip(0)).min() > -200
     assert flow.sample(100, condition=c[0]).median(0).values.abs().max() < 10
+
+
+def test_a_model_that_init_cannot_reach_is_replaced(shifted):
+    flow, x, c = shifted
+    more = mfm.fit(1000 + 50 * x, LINE, condition=c, init=flow, steps=100, **QUIET)
+    for guidance, mean in ((1, 1050), (0, 1000)):
+        drawn = more.sample(2000, condition=1.0, guidance=guidance, **LOOSE)
+        assert drawn.mean().item() == pytest.approx(mean, abs=6)
+
+
+def test_a_space_without_a_mixture_gets_the_flow():
+    c = torch.randn(1500, 1)
+    x = SPHERE.project(torch.cat([c, 0 * c, 1 + 0 * c], 1) + 0.1 * torch.randn(1500, 3))
+    flow = mfm.fit(x, PlainSphere(), condition=c, steps=150, batch_size=256, **QUIET)
+    assert flow.sample(300, condition=1.0, **LOOSE)[:, 0].median() == pytest.approx(0.707, abs=0.08)
+    with pytest.raises(ValueError, match="no mixture"):
+        mfm.fit(x, PlainSphere(), condition=c, keep="mixture")

@@ -128,6 +128,17 @@ def test_categories_times_and_arrays_in_one_dict():
         flow.sample(1, condition=asked | {"site": 20.5})
 
 
+def test_labels_that_lie_far_apart_stay_sharp_and_give_no_row_away():
+    kind = np.repeat([0, 1, 2, 3], [1000, 300, 30, 1])
+    x, table = 1000.0 * kind[:, None] + torch.randn(1331, 1).numpy(), {"size": torch.randn(1331)}
+    flow = mfm.fit(x, LINE, condition=table | {"kind": kind.astype(str)}, steps=50, **QUIET)
+    for label in range(3):
+        drawn = flow.sample(1000, condition={"kind": str(label), "size": 0.0})
+        assert [drawn.median(), drawn.std()] == pytest.approx([1000 * label, 1], abs=0.6)
+    trend, lone = flow.base.centre, torch.tensor([[table["size"][-1], 3]])
+    assert abs(flow.base.chart.decode(trend(lone)).item() - x[-1, 0]) > 1e-3
+
+
 def test_numeric_columns_go_by_name_or_by_place():
     table = pd.DataFrame(torch.randn(300, 2).numpy(), columns=["a", "b"])
     x = table[["a"]].to_numpy() + 0.1 * torch.randn(300, 1).numpy()
@@ -141,6 +152,16 @@ def test_one_named_column_is_a_label():
     flow = mfm.fit(x, LINE, condition=table[["kind"]], steps=0, **QUIET)
     scores = [flow.log_prob(x, condition=c) for c in ("cod", {"kind": "cod"})]
     assert torch.equal(*scores) and flow.label_names == sorted(EFFECTS)
+
+
+def test_bins_are_labels_and_one_named_array_needs_no_name():
+    x, grid = torch.randn(300, 1), torch.randn(300, 2, 3)
+    bins = pd.Series(pd.cut(x[:, 0].numpy(), [-9, 0, 9]))
+    for given in (bins, bins.to_frame("side")):
+        flow = mfm.fit(x, LINE, condition=given, steps=0, **QUIET)
+        assert flow.sample(99, condition="(0, 9]").median() > 0.3
+    flow = mfm.fit(x + grid[:, 0, :1], LINE, condition={"grid": grid}, steps=0, **QUIET)
+    assert torch.equal(*(flow.log_prob(x, condition=c) for c in (grid, {"grid": grid})))
 
 
 def test_a_loader_of_dicts():
@@ -204,6 +225,15 @@ def test_an_encoder_runs_once_for_each_observation(encoded, call, rows):
     encoder.rows = 0
     call(flow, *observed(7))
     assert encoder.rows == rows
+
+
+def test_the_distributions_gradient_reaches_the_encoder_once(encoded):
+    (flow, encoder), (x, c) = encoded, observed(200)
+    direct = flow.log_prob(x, condition=c, steps=2, differentiable=True)
+    scores = direct, flow.distribution(c, steps=2).log_prob(x)
+    first, second = (torch.autograd.grad(s.mean(), encoder.layers[0].weight)[0] for s in scores)
+    assert first.abs().max() > 1e-3
+    torch.testing.assert_close(first, second, atol=1e-5, rtol=1e-3)
 
 
 def test_an_encoder_is_passed_back_to_load_and_goes_on_under_init(encoded, tmp_path):

@@ -14,6 +14,7 @@ from ..optimizer import default_optimizer
 from ..problem import Problem
 from ..rows.coordinates import encoded
 from ..rows.rows import Rows
+from ..rows.simulator import Simulator
 from ..smoothing.data import DRAWS_PER_READ
 
 _FIRST_LOG_NOISE = -4.0
@@ -46,15 +47,23 @@ class Likelihood(nn.Module):
         rest, held, validation = problem.holdout
         self.streams = problem.loader is not None and not problem.loader.repeats
         self.barred = held.hashes() if self.streams and held and not validation else None
-        self.count = max(len(rest), problem.supply * len(rest) / len(problem.tidy.rows))
         self.rows, self.draws_left = rest, 0
         self.cache: list[Tensor] = []
         self.known = torch.zeros(len(rest), dtype=torch.bool)
 
+    @property
+    def count(self) -> float:
+        """About how many different rows it is trained on. A simulator's grow."""
+        problem, loader = self.problem, self.problem.loader
+        if isinstance(loader, Simulator):
+            return min(problem.supply, max(len(problem.tidy.rows), loader.asked))
+        return problem.supply * len(problem.holdout.rest) / len(problem.tidy.rows)
+
     def optimizer(self) -> Optimizer:
         """AdamW. Hidden layers decay as under a normal prior, which fewer rows outweigh less."""
         tuning, head = self.problem.parts.tuning, (self.law.head, self.law.bias, self.log_noise)
-        decay = min(1.0, tuning.prior_rows / self.count)
+        rows = self.problem.supply if self.streams else self.count
+        decay = min(1.0, tuning.prior_rows / rows)
         return default_optimizer(self, tuning.likelihood_rate, decay, undecayed=head)
 
     def restart(self) -> None:

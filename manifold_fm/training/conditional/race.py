@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import math
-import warnings
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
@@ -34,7 +33,6 @@ _WORST_LOSS, _WORST_PER_DIM = 7.0, 2.0
 # In nats. Later candidates have more weights, which pay off early and overfit late.
 _CLEAR_LEAD = 0.03
 _SHARES = (LEAST_SHARE, 0.003, 0.03, 0.2, 0.5, 0.9, 0.999)
-_FEWEST_ROWS_TO_WARN = 100
 
 
 @dataclass
@@ -81,17 +79,17 @@ class Race:
     def of(cls, problem: Problem, device: torch.device, callback: Callback | None) -> Race | None:
         """The race for a problem with features, or None where no conditional mixture exists."""
         run, earlier = problem.run, problem.earlier_mixture
-        if isinstance(earlier, ConditionalMixture):
-            laws = [copy.deepcopy(earlier, {id(earlier.manifold): earlier.manifold})]
-        elif (candidates := run.ranks.agree(candidates_for(problem))) is None:
+        if (candidates := run.ranks.agree(candidates_for(problem))) is None:
             return None
-        else:
-            few_steps = run.steps is not None and run.steps < _FEWEST_RACED_STEPS
-            hurried = (run.max_seconds or math.inf) < _LEAST_RACED_SECONDS
-            if few_steps or hurried or problem.holdout.held is None:
-                del candidates.makers[1:]
-            with stream(run.root, 4, users_code_on=None if problem.encoder is None else device):
-                laws = candidates.build(problem)
+        with stream(run.root, 4, users_code_on=None if problem.encoder is None else device):
+            laws = candidates.build(problem)
+        if isinstance(earlier, ConditionalMixture):
+            laws.insert(0, copy.deepcopy(earlier, {id(earlier.manifold): earlier.manifold}))
+            laws[0].marginal = candidates.marginal
+        few_steps = run.steps is not None and run.steps < _FEWEST_RACED_STEPS
+        hurried = (run.max_seconds or math.inf) < _LEAST_RACED_SECONDS
+        if few_steps or hurried or problem.holdout.held is None:
+            del laws[1:]
         return cls(problem, [law.to(device) for law in laws], callback)
 
     def __call__(self) -> Flow:
@@ -120,30 +118,27 @@ class Race:
         return flow.eval()
 
     @property
-    def information(self) -> float:
-        """By how many nats the leader beats the marginal on the held-out rows."""
-        assert self.held is not None
-        marginal = self.marginal_logs @ self.held.mass / self.held.mass.sum()
-        return -self.standing.scores[-1] - float(marginal)
+    def law(self) -> ConditionalMixture:
+        """The leader."""
+        return self.objectives[self.standing.leader].law
 
-    def warn_if_condition_is_idle(self) -> None:
-        """Warn if the held-out rows score as well under each other's conditions."""
-        held, standing = self.held, self.standing
-        steps = max(standing.history["step"], default=0)
-        if held is None or held.condition is None or standing.was_stopped:
-            return
-        if len(held) < _FEWEST_ROWS_TO_WARN or steps < _FEWEST_RACED_STEPS:
-            return
-        swapped = replace(held, condition=held.condition.roll(len(held) // 2, 0))
-        others = self.objectives[standing.leader].scorer(swapped)() - self.marginal_logs
-        lead, error = held.mean_and_error((self._gains(standing.leader) - others).clamp(-5, 5))
-        if not lead > error:
-            warnings.warn(
-                "The model makes no use of the condition: held-out rows score as well under each "
-                "other's. Check that its rows are in the order of the data's. If they are, it may "
-                "need more rows, more time or an `encoder`.",
-                stacklevel=4,
-            )
+    @property
+    def has_rival(self) -> bool:
+        """Whether a flow may beat the leader, and can be judged."""
+        if self.held is None or self.standing.was_stopped:
+            return False
+        marginal = float(self.held.mean_and_error(self.marginal_logs)[0])
+        information = -self.standing.scores[-1] - marginal
+        return not information > self.problem.parts.tuning.rival_information * self.law.space.dim
+
+    def lead_of_condition(self) -> tuple[float, float]:
+        """The held-out rows' gain by their own conditions over each other's, and its error."""
+        held, leader = self.held, self.standing.leader
+        assert held is not None and held.condition is not None
+        swapped = replace(held, condition=held.condition.roll(1, 0))
+        others = self.objectives[leader].scorer(swapped)() - self.marginal_logs
+        lead, error = held.mean_and_error((self._gains(leader) - others).clamp(-5, 5))
+        return float(lead), float(error)
 
     def _flow(self, index: int) -> Flow:
         law = self.objectives[index].law
@@ -210,6 +205,4 @@ class Race:
         shares = gains.new_tensor(_SHARES)[:, None]
         logs = torch.logaddexp(gains + (-shares).log1p(), shares.log())
         leads, errors = held.mean_and_error(logs - logs[0])
-        self.objectives[self.standing.leader].law.share = _SHARES[
-            int((leads - 2 * errors).argmax())
-        ]
+        self.law.share = _SHARES[int((leads - 2 * errors).argmax())]

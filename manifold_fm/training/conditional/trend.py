@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..._random import dither
-from ...fields.names import Column
+from ...fields.names import Column, label_counts
 from ...manifolds.base import Manifold
 from ...manifolds.lifting import lift
 from ...manifolds.shapes import flatten
@@ -34,7 +34,10 @@ def fit_trends(space: Manifold, rows: Rows, columns: Sequence[Column]) -> list[T
     limits = (2 * ((values - mean) / spread).abs().amax(0)).log2().ceil().exp2()
     limits = limits.masked_fill(~stray.any(0), math.inf)
     has_angles = lift(space, rows.points[:1]).numel() > rows.points[0].numel()
-    blank = Trend(space, mean, spread, limits, mean.new_empty(0), False)
+    counts = label_counts(columns)
+    counts = counts if sum(counts.values()) <= MOST_FEATURES else {}
+    labels = list(counts), list(counts.values())
+    blank = Trend(space, mean, spread, limits, mean.new_empty(0), False, *labels)
     return [_fitted(replace(blank, lifted=lifted), rows) for lifted in {False, has_angles}]
 
 
@@ -52,8 +55,9 @@ def _fitted(trend: Trend, rows: Rows) -> Trend:
         weights = 1 / (1 + (errors / (_OUTLYING * errors.median() + 1e-300)) ** 2)
         if not trend.lifted and lift(space, x[:1]).numel() > x[0].numel():
             targets = prediction + flatten(space, steps)  # Each angle on the near side of its seam.
-    # The exact weights would give away a row that alone has some feature.
-    trend.weights = trend.weights + error * dither(trend.weights) / len(x)
+    # The exact weights would give away a row that alone has some label.
+    support = design.square().sum(0).clamp_min(1)[:, None]
+    trend.weights = trend.weights + error * dither(trend.weights) / support
     return trend
 
 

@@ -42,6 +42,11 @@ for shuffle in (False, True):
     flow.save(folder / f"shards{shuffle}{rank}")
     assert sampler.epoch > 0
 
+# The same with a table, whose labels each rank would code in its own way.
+rows = [(x, {"side": side, "noise": float(normal[i - 1])}) for i, (x, side) in enumerate(rows)]
+loader = DataLoader(rows, 50, sampler=DistributedSampler(rows, shuffle=False))
+mfm.fit(loader, LINE, steps=300, keep="mixture", **QUIET).save(folder / f"table{rank}")
+
 if rank == 0:
     mfm.fit(data, SPHERE, steps=2, distributed=False, **QUIET).save(folder / "alone")
 torch.distributed.barrier()
