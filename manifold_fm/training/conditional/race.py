@@ -24,7 +24,7 @@ from .likelihood import Likelihood
 
 _HELD_ROWS = 2000
 _HEAT_EPOCHS, _FEWEST_HEAT_STEPS = 4, 100
-# The share of the steps for a heat, or of the time for all of them, and the time for the end.
+# The most of the budget that a heat may take, and the share of the time that is left for the end.
 _HEAT_SHARE, _CLOSING_SHARE = 0.25, 0.02
 # With fewer steps or seconds, only the likeliest candidate is trained.
 _FEWEST_RACED_STEPS, _LEAST_RACED_SECONDS = 100, 3.0
@@ -150,7 +150,9 @@ class Race:
         index, before = (number, 0) if is_heat else (standing.leader, max(self.heats, default=0))
         objective, flow = self.objectives[index], self._flow(index)
         if is_heat:
-            run = self.run.stage(number, self.heats[number], _HEAT_SHARE / len(self.heats))
+            # The first, an autoregressive one, may show nothing for some hundred steps.
+            share = _HEAT_SHARE / (len(self.heats) if number else 1)
+            run = self.run.stage(number, self.heats[number], share)
         else:
             run = self.run.stage(number, self.final, 1 - _CLOSING_SHARE)
         run.title = f"trial {number + 1} of {len(self.heats)} " if is_heat else "mixture "
