@@ -151,7 +151,8 @@ class _Rescored(torch.autograd.Function):
         # Either may itself depend on the weights, and that path is the caller's to follow.
         x = x.detach().requires_grad_(needed[0])
         condition = condition if condition is None else condition.detach().requires_grad_(needed[1])
-        inputs = [part for part, need in zip((x, condition, *weights), needed, strict=True) if need]
+        saved: list[Any] = [x, condition, *weights]
+        inputs = [part for part, need in zip(saved, needed, strict=True) if need]
         totals = [torch.zeros_like(part) for part in inputs]
         for rows in torch.arange(len(x)).split(_GRAPH_ROWS):
             with torch.enable_grad():
