@@ -93,12 +93,16 @@ class Model(nn.Module):
     @property
     def _reader(self) -> Embedding | ConditionalMixture | None:
         """The part that encodes features, if the library's own networks read them."""
-        base = self.base.law if isinstance(self.base, Guided) else self.base
         field = self._inner_field
-        if isinstance(base, ConditionalMixture) and isinstance(field, MultiScaleField | Jumps):
+        if not isinstance(field, MultiScaleField | Jumps):
+            return None
+        base = self.base.law if isinstance(self.base, Guided) else self.base
+        if isinstance(base, ConditionalMixture):
             return base if field.conditioning is None else None
-        ours = isinstance(field, MultiScaleField | Jumps) and field is self._unwrapped()[2]
-        return field.conditioning if ours and isinstance(field.conditioning, Embedding) else None
+        is_solved = field is self._unwrapped()[2]
+        return (
+            field.conditioning if is_solved and isinstance(field.conditioning, Embedding) else None
+        )
 
     def _unwrapped(self) -> tuple[Chart | None, Manifold, Any, Base]:
         """The chart, if the field and base share one, and the space, field and base to solve."""

@@ -73,8 +73,9 @@ class Canvas:
 
     def keep_to_box(self) -> None:
         """Fix the limits at the view's region, so that points drawn later do not widen it."""
-        for ax, shown in self.panels if self.view.box is not None else ():
-            assert self.view.box is not None
+        if self.view.box is None:
+            return
+        for ax, shown in self.panels:
             limits = self.view.box.T[shown].tolist()
             ax.set(**{f"{name}lim": pair for name, pair in zip("xy", limits, strict=False)})
 

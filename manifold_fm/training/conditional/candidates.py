@@ -74,11 +74,12 @@ def candidates_for(problem: Problem) -> Candidates | None:
     assert rest.condition is not None
     numbers = rest.condition[0].numel() + rest.points[0].numel()
     rows = rest.resampled(min(_MOST_ROWS, max(1000, _SURVEYED_NUMBERS // numbers)))
+    usual = tidy.usual(rows)
     supported = problem.supply / tuning.rows_per_component
     components = int(max(2, min(_MOST_COMPONENTS, tuning.mixed_components / space.dim, supported)))
 
     def autoregressive(chart: Chart | None, centre: Tensor | Trend) -> list[Maker]:
-        offsets = _offsets(tidy.manifold, chart, centre, tidy.usual(rows))
+        offsets = _offsets(tidy.manifold, chart, centre, usual)
         roots = [_root(*offsets)]
         if roots[0].ndim == 2 and space.dim > tuning.wide_dim:
             # Errors that the network will remove can pass for correlations, which it must undo.
@@ -90,7 +91,7 @@ def candidates_for(problem: Problem) -> Candidates | None:
     makers: list[Maker] = []
     ratio = 1.0
     if problem.encoder is None and rest.condition[0].numel() <= MOST_FEATURES:
-        ratio, own_chart, trend = _best_trend(problem, chart, tidy.usual(rows))
+        ratio, own_chart, trend = _best_trend(problem, chart, usual)
         if ratio < (_USEFUL_TREND if space.has_global_log else _SAFE_TREND):
             makers = autoregressive(own_chart, trend)
     if ratio < _DECISIVE_TREND:

@@ -38,10 +38,13 @@ def fit_trends(space: Manifold, rows: Rows, columns: Sequence[Column]) -> list[T
     counts = counts if sum(counts.values()) <= MOST_FEATURES else {}
     labels = list(counts), list(counts.values())
     blank = Trend(space, mean, spread, limits, mean.new_empty(0), False, *labels)
-    return [_fitted(replace(blank, lifted=lifted), rows) for lifted in {False, has_angles}]
+    trends = [_fitted(replace(blank), rows, has_seams=has_angles)]
+    if has_angles:
+        trends.append(_fitted(replace(blank, lifted=True), rows, has_seams=False))
+    return trends
 
 
-def _fitted(trend: Trend, rows: Rows) -> Trend:
+def _fitted(trend: Trend, rows: Rows, has_seams: bool) -> Trend:
     assert rows.condition is not None
     space, x, design = trend.space, rows.points, trend.design(rows.condition)
     targets = lift(space, x) if trend.lifted else flatten(space, x)
@@ -53,7 +56,7 @@ def _fitted(trend: Trend, rows: Rows) -> Trend:
         steps = space.log(centres, x).nan_to_num(0, 0, 0)
         errors = space.norm(centres, steps)[:, None]
         weights = 1 / (1 + (errors / (_OUTLYING * errors.median() + 1e-300)) ** 2)
-        if not trend.lifted and lift(space, x[:1]).numel() > x[0].numel():
+        if has_seams:
             targets = prediction + flatten(space, steps)  # Each angle on the near side of its seam.
     # The exact weights would give away a row that alone has some label.
     support = design.square().sum(0).clamp_min(1)[:, None]
