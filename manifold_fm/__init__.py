@@ -6,11 +6,14 @@ from .distributions import Base, Standard, Uniform, WrappedNormal
 from .exact.covariances import LowRank
 from .exact.gaussian import GaussianFlow
 from .exact.marginal import MarginalFlow
+from .fields.element_field import ElementField
+from .fields.endpoint import EndpointField
 from .fields.multiscale import MultiScaleField, Network
 from .flows.flow import Flow
 from .flows.flow_map import FlowMap
 from .manifolds import shapes
 from .manifolds.base import Manifold
+from .manifolds.chain import Chain, Cloud
 from .manifolds.charts import Chart
 from .manifolds.euclidean import Euclidean
 from .manifolds.geomstats_adapter import from_geomstats
@@ -44,9 +47,13 @@ __all__ = [
     "Base",
     "Batch",
     "BlurPath",
+    "Chain",
     "Chart",
+    "Cloud",
     "Coupling",
     "Data",
+    "ElementField",
+    "EndpointField",
     "EntropicTransport",
     "Euclidean",
     "Flow",

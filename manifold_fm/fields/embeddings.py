@@ -1,7 +1,7 @@
 """Networks that turn a condition into a vector."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -185,3 +185,38 @@ def run_encoder(encoder: nn.Module, condition: Tensor, columns: Sequence[Column]
             f"For {n} rows the encoder returned {found}. It must return floats of shape ({n}, k)."
         )
     return out[..., None].flatten(1)
+
+
+class Conditioning(nn.Module):
+    """Sums the embeddings of the named parts of a chain's condition, as (n, L or 1, width)."""
+
+    def __init__(
+        self,
+        names: Sequence[str],
+        per_element: Sequence[bool],
+        readers: Sequence[Labels | Embedding],
+    ):
+        super().__init__()
+        self.names, self.per_element = list(names), list(per_element)
+        self.parts = nn.ModuleList(readers)
+
+    @property
+    def readers(self) -> list[Any]:
+        """The embedding of each part."""
+        return list(self.parts)
+
+    @property
+    def labels(self) -> dict[str, Tensor]:
+        """The values that each part of labels may take."""
+        pairs = zip(self.names, self.readers, strict=True)
+        return {name: reader.values for name, reader in pairs if isinstance(reader, Labels)}
+
+    def forward(self, condition: Tensor | Mapping[str, Tensor]) -> Tensor:
+        parts = condition if isinstance(condition, Mapping) else {self.names[0]: condition}
+        total: Any = 0
+        for name, each, reader in zip(self.names, self.per_element, self.readers, strict=True):
+            part = parts[name]
+            rows = part.reshape(-1, *(() if isinstance(reader, Labels) else reader.shape))
+            out = reader(rows, (len(rows),))[0]
+            total = total + out.view(len(part), part.shape[1] if each else 1, -1)
+        return total

@@ -1,11 +1,14 @@
 """A network that crosses a whole stretch of a flow in one call."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 from ..manifolds.base import Manifold
 from ..manifolds.charts import Chart
 from ..manifolds.shapes import per_point
+from ..solvers.field import Field
 from .conditions import Encoded
 from .embeddings import Embedding, Labels
 from .network import ResidualNetwork
@@ -63,3 +66,10 @@ class Jumps(nn.Module):
         y = space.project(self.anchor.to(x) + aim)
         v = per_point(space, output[:, 0]) * space.log(y, x) + space.to_tangent(y, v)
         return space.exp(y, v), y
+
+
+def element_jump(
+    space: Manifold, field: Field, x: Tensor, jump: Tensor, condition: Any, mask: Tensor
+) -> Tensor:
+    """Where padded rows land, for a field that gives the move, and reads the jump as its time."""
+    return space.exp(x, field(x, jump.to(x) / len(JUMPS), condition, mask=mask))

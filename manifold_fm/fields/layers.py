@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from .._modes import has_fast_bfloat16, is_plain
 from .._random import generator
 
 # From these sizes up, bfloat16 pays for its casts, and a convolution for its set-up.
@@ -40,3 +41,9 @@ def hidden_layers(width: int, count: int) -> nn.ModuleList:
     if not 0 <= count <= _MOST_LAYERS:
         raise ValueError(f"layers must lie between 0 and {_MOST_LAYERS}, not {count}.")
     return nn.ModuleList(Dense(width, width) for _ in range(count))
+
+
+def trains_in_bfloat16(network: nn.Module, inputs: Tensor) -> bool:
+    """Whether a float32 network that allows it should, in this call."""
+    training = network.training and torch.is_grad_enabled() and is_plain(inputs)
+    return training and has_fast_bfloat16(inputs.device)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from .._random import options
 from ..manifolds.base import Manifold
+from ..manifolds.noise import some_points
 from ..manifolds.shapes import batch_shape, per_point, per_row
 from ..schedules import NoiseSchedule, Straight
 from .conditions import Encoded
@@ -156,9 +157,3 @@ class MultiScaleField(nn.Module):
         offset, variance = x - rest * mean, kappa**2 + rest**2 * variance
         log_density = -(offset.square() / variance + variance.log()) / 2
         return half_growth / variance * offset - slope * mean, log_density
-
-
-def some_points(manifold: Manifold) -> Tensor:
-    """Two float64 points of the manifold, from no random state."""
-    coordinates = torch.rand(2, *manifold.point_shape, generator=torch.Generator().manual_seed(0))
-    return manifold.project(coordinates.double())

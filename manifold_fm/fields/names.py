@@ -25,7 +25,7 @@ class Column(NamedTuple):
     """One named part of a condition, with the `shape` that it has in one row.
 
     `kind` is "label", "integer", "float", or the NumPy type of a time. A label's code is its place
-    in `labels`.
+    in `labels`. On a chain, the shape of a part that each element has starts with −1.
     """
 
     name: str
@@ -94,7 +94,7 @@ class ConditionNames:
         if isinstance(condition, Mapping) or any(column.labels for column in self.columns):
             wanted = f"a dict or table of {self._names}" if self.columns else "an array"
             raise ValueError(f"This flow takes its condition as {wanted}, as it was trained.")
-        return self._read_plain(condition, "condition")
+        return self.read_plain(condition, "condition")
 
     def join(self, others: Sequence[ConditionNames]) -> None:
         """Take the labels of all the `others`, in their order."""
@@ -141,7 +141,8 @@ class ConditionNames:
         fits = entries.shape[-1] == len(self.columns) > 1
         return dict(zip(self._names, np.moveaxis(entries, -1, 0), strict=True)) if fits else None
 
-    def _read_plain(self, condition: Any, name: str) -> Tensor:
+    def read_plain(self, condition: Any, name: str) -> Tensor:
+        """Numbers, or text as its codes, where there are no columns."""
         entries = boxed(
             _as_text(condition, name) if _has_named_categories(condition) else condition
         )
@@ -187,7 +188,7 @@ class ConditionNames:
             times = np.asarray(values, dtype=column.kind)
             part = torch.as_tensor((times - np.zeros((), column.kind)) / np.timedelta64(1, "s"))
         elif len(self.columns) == 1:
-            part = self._read_plain(values, name)
+            part = self.read_plain(values, name)
         else:
             part = as_numbers(values, name)
         batch = part.shape[: max(0, part.ndim - len(column.shape))]

@@ -6,10 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize, silu
 
-from .._modes import has_fast_bfloat16, is_plain
 from .._random import generator
 from .grid import ScaleGrid
-from .layers import Dense, hidden_layers
+from .layers import Dense, hidden_layers, trains_in_bfloat16
 
 _SNR_FREQUENCIES = (0.15, 0.3, 0.6, 1.2, 2.4, 4.8)
 # In units of `length`. Farther out, fine detail is only noise that a solver would have to resolve.
@@ -72,9 +71,9 @@ class ResidualNetwork(nn.Module):
     ) -> Tensor:
         """`stage`, (n,), is 0 or 1, and `embedding`, (n, width), joins the first layer."""
         dtype = self.waves.dtype
-        mixed = self.training and self.mixed_precision and dtype == torch.float32
-        mixed = mixed and torch.is_grad_enabled() and is_plain(features)
-        mixed = mixed and has_fast_bfloat16(features.device)
+        mixed = (
+            self.mixed_precision and dtype == torch.float32 and trains_in_bfloat16(self, features)
+        )
         # Rows go last, where elementwise kernels are fast, and positions keep their digits.
         position = ((features - self.centre.to(features)) / self.length).T
         coarse, level = position.to(dtype), log_snr.to(dtype)

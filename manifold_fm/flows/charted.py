@@ -1,7 +1,7 @@
 """A field and a base that are defined in a chart, seen from the manifold."""
 
 from itertools import chain
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -9,9 +9,10 @@ from torch import Tensor, nn
 from .._modes import with_float64
 from ..distributions import Base, Distribution, base_given
 from ..manifolds.base import derivative
+from ..manifolds.chain import ElementChart
 from ..manifolds.charts import Chart
-from ..manifolds.shapes import batch_shape, per_row
-from ..solvers.integrate import Field, on_device
+from ..manifolds.masks import centred, filled, times_for
+from ..solvers.field import Field, on_device, told
 
 
 class ChartedField(nn.Module):
@@ -23,10 +24,14 @@ class ChartedField(nn.Module):
         super().__init__()
         self.chart, self.inner = chart, inner
 
-    def forward(self, x: Tensor, t: Tensor | float, *condition: Tensor | None) -> Tensor:
+    def forward(self, x: Tensor, t: Tensor | float, *condition: Any, **flags: Tensor) -> Tensor:
+        x = filled(x, flags["mask"]) if flags.get("mask") is not None else x
         space, z = self.chart.space, self.chart.encode(x.to(with_float64(x.device)).double())
-        t = per_row(space, t, z).expand(batch_shape(space, z))
-        inner, dtype = on_device(self.inner, x.device), dtype_taken(self.inner, z.dtype)
+        t = times_for(space, t, z)
+        inner, dtype = (
+            told(on_device(self.inner, x.device), **flags),
+            dtype_taken(self.inner, z.dtype),
+        )
         w = space.constrain(z, inner(z.to(dtype), t.to(dtype), *condition).to(z))
         return derivative(space, lambda u: self.chart.decode(space.exp(z, u)), z, w).to(x)
 
@@ -50,6 +55,22 @@ class ChartedBase(Distribution, nn.Module):
     def _log_prob(self, x: Tensor) -> Tensor:
         z = self.chart.encode(x.double())
         return (self.inner.log_prob(z) - self.chart.log_det(z)).to(x)
+
+    def _draw_rows(
+        self, mask: Tensor, generator: torch.Generator | None, dtype: torch.dtype
+    ) -> Tensor:
+        if not isinstance(self.chart, ElementChart):
+            return super()._draw_rows(mask, generator, dtype)
+        z = cast(Any, self.inner).sample(
+            len(mask), generator=generator, dtype=torch.float64, mask=mask
+        )
+        return self.manifold.project(centred(self.manifold, self.chart.decode(z), mask).to(dtype))
+
+    def _log_prob_rows(self, x: Tensor, mask: Tensor) -> Tensor:
+        if not isinstance(self.chart, ElementChart):
+            return super()._log_prob_rows(x, mask)
+        z = self.chart.encode(x.double())
+        return (cast(Any, self.inner).log_prob(z, mask=mask) - self.chart.log_det(z, mask)).to(x)
 
 
 def first_weight(field: Field) -> Tensor | None:

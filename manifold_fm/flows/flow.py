@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from ..distributions import Base, Standard
 from ..manifolds.base import Manifold
 from ..manifolds.charts import Chart
-from ..solvers.integrate import Field
+from ..solvers.field import Field
 from .charted import ChartedBase, ChartedField
+from .element_solve import ElementSolve
 from .model import Model, copy_of
 from .solve import Solve
 from .views import FlowDistribution, Sampler
@@ -29,6 +30,10 @@ class Flow(Model):
 
     After training, `path` and `coupling` are those that it learned with, and `history` holds
     the losses.
+
+    On a `Chain` or a `Cloud`, rows come as a list of (L_i, *element.point_shape), or as one tensor,
+    which may have a `mask`, (..., L). A condition has an entry for each element, or one for each
+    row, or is a dict of such parts.
     """
 
     def __init__(self, manifold: Manifold, field: Field, base: Base | None = None):
@@ -44,11 +49,26 @@ class Flow(Model):
         dtype: torch.dtype | None = None,
         device: torch.device | str | None = None,
         differentiable: bool = False,
+        length: Any = None,
+        mask: Any = None,
+        known: Any = None,
+        keep: Any = None,
+        particles: int = 64,
         **accuracy: Any,
-    ) -> Tensor:
-        """n points, of shape (n, *point_shape)."""
-        solve = Solve(self, guidance, accuracy, generator=generator)
-        return solve.draw(n, condition, dtype, differentiable)[0].to(device)
+    ) -> Any:
+        """n points, of shape (n, *point_shape).
+
+        Rows of elements get their lengths from `length`, `mask`, `known` or the condition, and are
+        a list if that is one. Where `keep`, (L,) or one for each row, is true, they hold the
+        `known` elements. A fitted chain draws the others from so many weighted `particles`.
+        """
+        if not self._has_elements(length, mask, known, keep):
+            solve = Solve(self, guidance, accuracy, generator=generator)
+            return solve.draw(n, condition, dtype, differentiable)[0].to(device)
+        rows = ElementSolve(self, guidance, accuracy, generator=generator).draw_elements(
+            n, condition, dtype, differentiable, length, mask, known, keep, particles
+        )[0]
+        return [row.to(device) for row in rows] if isinstance(rows, list) else rows.to(device)
 
     def sample_and_log_prob(
         self,
@@ -59,11 +79,17 @@ class Flow(Model):
         guidance: float = 1.0,
         probes: int | None = None,
         differentiable: bool = False,
+        length: Any = None,
+        mask: Any = None,
         **accuracy: Any,
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Any, Tensor]:
         """n points and their log densities, (n, *point_shape) and (n,), from one solve."""
-        solve = Solve(self, guidance, accuracy, True, probes, generator)
-        return solve.draw(n, condition, None, differentiable)
+        request = self, guidance, accuracy, True, probes, generator
+        if self._has_elements(length, mask):
+            return ElementSolve(*request).draw_elements(
+                n, condition, None, differentiable, length, mask
+            )
+        return Solve(*request).draw(n, condition, None, differentiable)
 
     def log_prob(
         self,
@@ -74,6 +100,7 @@ class Flow(Model):
         probes: int | None = None,
         generator: torch.Generator | None = None,
         differentiable: bool | None = None,
+        mask: Any = None,
         **accuracy: Any,
     ) -> Tensor:
         """The log density at (..., *point_shape) points, of shape (...).
@@ -82,8 +109,12 @@ class Flow(Model):
         derivatives in place of `dim`. It is detached unless x requires a gradient or
         `differentiable` is true.
         """
-        solve = Solve(self, guidance, accuracy, True, probes, generator)
-        return solve.carry(x, condition, 1.0, 0.0, differentiable)
+        request = self, guidance, accuracy, True, probes, generator
+        if self._has_elements(mask):
+            return ElementSolve(*request).carry_elements(
+                x, condition, 1.0, 0.0, differentiable, mask
+            )
+        return Solve(*request).carry(x, condition, 1.0, 0.0, differentiable)
 
     def transport(
         self,
@@ -94,11 +125,19 @@ class Flow(Model):
         condition: Any = None,
         guidance: float = 1.0,
         differentiable: bool | None = None,
+        mask: Any = None,
+        keep: Any = None,
         **accuracy: Any,
-    ) -> Tensor:
-        """Where the flow takes (..., *point_shape) points between t0 and t1."""
+    ) -> Any:
+        """Where the flow takes (..., *point_shape) points between t0 and t1.
+
+        Elements outside `mask` or inside `keep` stay as they are.
+        """
         if not (0 <= t0 <= 1 and 0 <= t1 <= 1):
             raise ValueError(f"A flow runs over t in [0, 1], but t0 = {t0} and t1 = {t1}.")
+        if self._has_elements(mask, keep):
+            solve = ElementSolve(self, guidance, accuracy)
+            return solve.carry_elements(x, condition, t0, t1, differentiable, mask, keep)
         return Solve(self, guidance, accuracy).carry(x, condition, t0, t1, differentiable)
 
     def distribution(self, condition: Any = None, **options: Any) -> FlowDistribution:
@@ -108,6 +147,7 @@ class Flow(Model):
         (n, m, *point_shape). As in torch, `rsample` and `log_prob` carry the weights' gradients.
         `options`, such as `guidance` or `rtol`, go to every solve.
         """
+        self._need_one_shape("distribution")
         return FlowDistribution(self, condition, options)
 
     def mode(self, condition: Any = None, **options: Any) -> Tensor:
@@ -116,6 +156,7 @@ class Flow(Model):
         It climbs `log_prob` from the best four of 256 fixed draws, so it can miss a spike that
         holds under a hundredth of the mass. `options` are those of `distribution`.
         """
+        self._need_one_shape("mode")
         return self.distribution(condition, **options).mode
 
     def sampler(self, steps: int = 8, *, method: str = "rk4", guidance: float = 1.0) -> nn.Module:
@@ -126,8 +167,16 @@ class Flow(Model):
         `label_names`, and a table as one vector. A mesh and a geomstats space compute in NumPy,
         and cannot be exported.
         """
+        self._need_one_shape("sampler")
         frozen = copy_of(self).requires_grad_(False)
         return Sampler(frozen, guidance, {"steps": steps, "method": method}).eval()
+
+    def _need_one_shape(self, method: str) -> None:
+        if self._has_elements():
+            raise ValueError(
+                f"`{method}` needs points of one shape. On {self.manifold!r}, call `sample` and "
+                "`log_prob`, or fit on its `of_length`."
+            )
 
 
 def through_chart(chart: Chart | None, space: Manifold, field: Any, base: Base) -> Flow:

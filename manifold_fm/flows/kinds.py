@@ -9,10 +9,13 @@ from typing import Any, NamedTuple
 from .. import schedules
 from ..couplings import EntropicTransport, OptimalTransport, Paired
 from ..distributions import SourceData, Standard, Uniform, WrappedNormal
-from ..fields.embeddings import Encoder, Features, Labels
+from ..fields.element_field import ElementField
+from ..fields.embeddings import Conditioning, Encoder, Features, Labels
+from ..fields.endpoint import EndpointField
 from ..fields.jumps import Jumps
 from ..fields.multiscale import MultiScaleField
 from ..fields.network import ResidualNetwork
+from ..manifolds.chain import Chain, Cloud, ElementChart
 from ..manifolds.charts import NormalChart, Whitening
 from ..manifolds.composite import FactorChart
 from ..manifolds.euclidean import Euclidean
@@ -29,8 +32,11 @@ from ..manifolds.torus import Torus
 from ..manifolds.warps import Warp
 from ..mixtures.anchored import AnchoredMixture
 from ..mixtures.autoregressive import AutoregressiveMixture
+from ..mixtures.chain import ChainMixture
 from ..mixtures.classes import Guided
 from ..mixtures.normal import NormalMixture, Normals
+from ..mixtures.recurrent import ChainNetwork
+from ..mixtures.steps import Offsets, Steps
 from ..mixtures.trend import Trend
 from ..mixtures.vertex import VertexMixture
 from ..paths.blur import BlurPath
@@ -68,6 +74,8 @@ KINDS = {
     "spd": Kind(SPD, "n metric=metric_name"),
     "product": Kind(Product, "factors weights", lambda spaces, w: Product(*spaces, weights=w)),
     "power": Kind(Power, "manifold n"),
+    "chain": Kind(Chain, "element rigid", lambda element, rigid: Chain(element, rigid=rigid)),
+    "cloud": Kind(Cloud, "element rigid", lambda element, rigid: Cloud(element, rigid=rigid)),
     "mesh": Kind(
         Mesh,
         "vertices faces eigenpairs diffusion_time",
@@ -78,6 +86,7 @@ KINDS = {
     "normal_chart": Kind(NormalChart, "manifold centre whitening"),
     "log_ratio_chart": Kind(LogRatioChart, "manifold floor whitening"),
     "factor_chart": Kind(FactorChart, "manifold charts whitening"),
+    "element_chart": Kind(ElementChart, "manifold chart=inner"),
     "mesh_chart": Kind(MeshChart, "manifold space"),
     "standard": Kind(Standard, "manifold"),
     "uniform": Kind(Uniform, "manifold"),
@@ -91,6 +100,10 @@ KINDS = {
     "autoregressive_mixture": Kind(
         AutoregressiveMixture, "marginal share chart embedding centre root components width layers"
     ),
+    "offsets": Kind(Offsets, "space view centre"),
+    "steps": Kind(Steps, "offsets mean spread trends roots"),
+    "chain_network": Kind(ChainNetwork, "steps encoder shares width components head_width"),
+    "chain_mixture": Kind(ChainMixture, "manifold chart network"),
     "guided": Kind(Guided, "base=law guidance"),
     "charted_base": Kind(ChartedBase, "chart base=inner"),
     "linear": Kind(schedules.Linear),
@@ -119,6 +132,7 @@ KINDS = {
     "labels": Kind(Labels, "values width"),
     "features": Kind(Features, "mean spread width warp columns summary_width layers"),
     "encoder": Kind(Encoder, "encoder shape outputs width columns summary_width layers"),
+    "conditioning": Kind(Conditioning, "names per_element readers"),
     "network": Kind(
         ResidualNetwork, "centre length outputs width layers waves=wave_count grid=grid_shape"
     ),
@@ -126,6 +140,10 @@ KINDS = {
         MultiScaleField,
         "manifold network schedule speed conditioning normals first_log_snr shares needs_recipe",
     ),
+    "element_field": Kind(
+        ElementField, "manifold encoder width layers pairs schedule speed length needs_recipe"
+    ),
+    "endpoint_field": Kind(EndpointField, "network path"),
     "charted_field": Kind(ChartedField, "chart field=inner"),
     "jumps": Kind(Jumps, "space network anchor size conditioning chart"),
 }

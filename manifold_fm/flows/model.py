@@ -17,11 +17,13 @@ from .._modes import evaluating
 from ..couplings import Coupling
 from ..distributions import Base, Distribution
 from ..fields.conditions import Encoded, Observations, as_condition, as_numbers, as_observations
+from ..fields.element_field import ElementField
 from ..fields.embeddings import Embedding
 from ..fields.jumps import Jumps
 from ..fields.multiscale import MultiScaleField
 from ..fields.names import ConditionNames
 from ..manifolds.base import Manifold
+from ..manifolds.chain import AnyLength
 from ..manifolds.charts import Chart
 from ..mixtures.classes import Guided
 from ..mixtures.conditional import ConditionalMixture
@@ -104,6 +106,10 @@ class Model(nn.Module):
             field.conditioning if is_solved and isinstance(field.conditioning, Embedding) else None
         )
 
+    def _has_elements(self, *arguments: Any) -> bool:
+        """Whether a call is about rows of elements, by its space or by any of these arguments."""
+        return isinstance(self.manifold, AnyLength) or any(a is not None for a in arguments)
+
     def _unwrapped(self) -> tuple[Chart | None, Manifold, Any, Base]:
         """The chart, if the field and base share one, and the space, field and base to solve."""
         field, base = self.field, cast(Any, self.base)
@@ -130,19 +136,11 @@ class Model(nn.Module):
         if isinstance(field, MultiScaleField | Jumps):
             needs = takes = field.conditioning is not None or reader is not None
         else:
-            needs, takes = not _accepts(field, 2), _accepts(field, 3)
+            needs, takes = conditions_taken(field)
             needs |= self.condition_shape is not None
-        if condition is None and needs:
-            raise ValueError("This flow is conditional. Pass `condition`: labels or features.")
-        if condition is None and guidance != 1:
-            raise ValueError("guidance needs a conditional flow and a `condition` to guide to.")
+        refuse_mismatch(condition, needs, takes, guidance)
         if condition is None:
             return None
-        if not takes:
-            raise ValueError(
-                "This flow takes no condition. Drop `condition`, or train with one and with a "
-                "field(x, t, condition)."
-            )
         condition = as_numbers(condition) if coded else self._names.read(condition)
         if isinstance(field, MultiScaleField | Jumps) and field.conditioning is not None:
             return field.conditioning.check(condition, batch)
@@ -274,18 +272,40 @@ def _layout(model: Model) -> list[Any]:
     return [*map(type, model.modules()), *shapes]
 
 
-def _accepts(field: Any, arguments: int) -> bool:
+def conditions_taken(field: Any, on_elements: bool = False) -> tuple[bool, bool]:
+    """Whether a user's field needs a condition, and whether it takes one."""
     try:
-        inspect.signature(getattr(field, "forward", field)).bind(*range(arguments))
-    except TypeError:
-        return False
+        signature = inspect.signature(getattr(field, "forward", field))
     except ValueError:  # Built-in and scripted callables have no signature.
+        return False, True
+    flags = ("mask", "keep") if on_elements else ()
+    others = [p for p in signature.parameters.values() if p.name not in flags]
+
+    def accepts(arguments: int) -> bool:
+        try:
+            signature.replace(parameters=others).bind(*range(arguments))
+        except TypeError:
+            return False
         return True
-    return True
+
+    return not accepts(2), accepts(3)
+
+
+def refuse_mismatch(condition: Any, needs: bool, takes: bool, guidance: float) -> None:
+    """Refuse a missing or a superfluous condition."""
+    if condition is None and needs:
+        raise ValueError("This flow is conditional. Pass `condition`: labels or features.")
+    if condition is None and guidance != 1:
+        raise ValueError("guidance needs a conditional flow and a `condition` to guide to.")
+    if condition is not None and not takes:
+        raise ValueError(
+            "This flow takes no condition. Drop `condition`, or train with one and with a "
+            "field(x, t, condition)."
+        )
 
 
 def copy_of(model: ModelT) -> ModelT:
     """A model with weights of its own. Its geometry and its path are shared."""
     _, space, field, _ = model._unwrapped()
-    schedule = field.schedule if isinstance(field, MultiScaleField) else None
+    schedule = field.schedule if isinstance(field, MultiScaleField | ElementField) else None
     return copy.deepcopy(model, {id(p): p for p in (model.manifold, space, model.path, schedule)})

@@ -11,10 +11,12 @@ from torch import Tensor
 from .._modes import CPU, evaluating, exact_arithmetic, wants_gradient, with_float64
 from ..distributions import Base, base_given, check_count
 from ..fields.conditions import Encoded, Observations
+from ..fields.element_field import ElementField
 from ..fields.multiscale import MultiScaleField
+from ..manifolds.base import Manifold
 from ..manifolds.shapes import batch_shape
 from ..solvers.divergence import rademacher, velocity_and_divergence
-from ..solvers.integrate import evaluate, length_scale_of, on_device
+from ..solvers.field import Field, evaluate, length_scale_of, on_device
 from ..solvers.runge_kutta import LOOSE_TOLERANCE, TOLERANCE, Accuracy, Solver
 from .charted import dtype_taken
 from .model import Model
@@ -49,8 +51,14 @@ class Solve:
         self.accuracy = Accuracy(**{"rtol": tolerance, "atol": tolerance, **accuracy})
         self.encodes = flow._reader is not None
         self.call = on_device(self._field, flow.device)
-        self.field_is_zero = isinstance(self.field, MultiScaleField) and self.field.is_zero
-        self.derivatives = (probes or self.space.dim) if with_density else 1
+        self.field_is_zero = (
+            isinstance(self.field, MultiScaleField | ElementField) and self.field.is_zero
+        )
+
+    @property
+    def derivatives(self) -> int:
+        """How many tangents a row needs at once."""
+        return (self.probes or self.space.dim) if self.with_density else 1
 
     def draw(
         self, n: int, condition: Any, dtype: torch.dtype | None, differentiable: bool
@@ -155,16 +163,28 @@ class Solve:
     def _dynamics(self, z: Tensor, t: Tensor, *per_row: Tensor) -> tuple[Tensor, Tensor | None]:
         signs = None if self.probes is None else per_row[0]
         condition: Sequence[Tensor] = per_row if signs is None else per_row[1:]
+        return self._motion(self.space, self.call, z, t, signs, condition)
+
+    def _motion(
+        self,
+        space: Manifold,
+        call: Field,
+        z: Tensor,
+        t: Tensor,
+        signs: Tensor | None,
+        condition: Sequence[Any],
+    ) -> tuple[Tensor, Tensor | None]:
+        """The guided velocity, and its divergence if the density is wanted."""
 
         def field(z: Tensor, t: Tensor) -> Tensor:
             if self.guidance == 0:
-                return self.call(z, t, None)
-            v = self.call(z, t, *condition)
-            return v if self.guidance == 1 else torch.lerp(self.call(z, t, None), v, self.guidance)
+                return call(z, t, None)
+            v = call(z, t, *condition)
+            return v if self.guidance == 1 else torch.lerp(call(z, t, None), v, self.guidance)
 
         if self.with_density:
-            return velocity_and_divergence(self.space, field, z, t, signs)
-        return evaluate(self.space, field, z, t), None
+            return velocity_and_divergence(space, field, z, t, signs)
+        return evaluate(space, field, z, t), None
 
 
 def as_taken(condition: Tensor, points: Tensor) -> Tensor:

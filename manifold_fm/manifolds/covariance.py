@@ -8,6 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+# Of the rows' spread. Finer than this, float32 networks and data show only their rounding.
+_FINEST = 1e-7
+# Beyond this dimension, axes count as independent.
+_MOST_FULL_DIM = 300
+
 
 def effective_count(weights: Tensor) -> float:
     """(Σw)² / Σw²: how many equally weighted rows would give as good a mean."""
@@ -50,6 +55,24 @@ def shrunk(variances: Tensor, count: Tensor | float) -> Tensor:
     spread = (logs - middle).square().mean(-1, keepdim=True)
     kept = (1 - 2 / (count * spread)).clamp_min(0)
     return (middle + kept * (logs - middle) + (1 - kept) * spread / 2).exp()
+
+
+def is_near(offsets: Tensor) -> Tensor:
+    """Which of (n, dim) offsets are not far longer than most."""
+    sizes = offsets.norm(dim=1)
+    return sizes <= 10 * sizes.nanquantile(0.8)
+
+
+def error_root(offsets: Tensor, spread: float) -> Tensor:
+    """A Cholesky root of the offsets' second moments, which no few far rows decide."""
+    offsets = offsets[is_near(offsets)]
+    count, dim = offsets.shape
+    variances = offsets.square().mean(0)
+    variances = variances + 1e-6 * variances.mean() * (count <= dim) + (_FINEST * spread) ** 2
+    if dim > min(_MOST_FULL_DIM, count):
+        return variances.sqrt()
+    moments = (offsets.T @ offsets / count).diagonal_scatter(variances)
+    return torch.linalg.cholesky(moments.lerp(variances.diag(), max(1e-10, (dim / count) ** 2)))
 
 
 def _rising(values: Tensor) -> Tensor:

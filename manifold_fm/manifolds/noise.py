@@ -59,3 +59,9 @@ def by_factor(
     copies = manifold._copies  # The first of several speaks for all.
     blocks = manifold._each(lambda f, x: by_factor(f, length, x[:, 0] if copies else x), points)
     return torch.cat(manifold._weighted(blocks, 0.5)).repeat(math.prod(copies))
+
+
+def some_points(manifold: Manifold) -> Tensor:
+    """Two float64 points of the manifold, from no random state."""
+    coordinates = torch.rand(2, *manifold.point_shape, generator=torch.Generator().manual_seed(0))
+    return manifold.project(coordinates.double())

@@ -29,7 +29,8 @@ def per_point(space: Shaped, scalars: Tensor) -> Tensor:
 
 def flatten(space: Shaped, x: Tensor) -> Tensor:
     """(..., *point_shape) as (..., prod(point_shape))."""
-    return x.reshape(*batch_shape(space, x), math.prod(space.point_shape))
+    batch = batch_shape(space, x)
+    return x.reshape(*batch, math.prod(x.shape[len(batch) :]))
 
 
 def per_row(space: Shaped, t: Tensor | float, x: Tensor) -> Tensor:

@@ -11,8 +11,8 @@ from torch.nn.functional import linear, silu
 from ..distributions import Distribution
 from ..fields.embeddings import Encoder, Features, squashed
 from ..fields.layers import Dense, hidden_layers
-from ..fields.multiscale import some_points
 from ..manifolds.charts import Chart
+from ..manifolds.noise import some_points
 from ..manifolds.shapes import flatten
 from ..manifolds.torus import wrapped_angles
 from ..manifolds.wrapping import unwrap, wrap

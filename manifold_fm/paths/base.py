@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -11,6 +11,9 @@ from torch import Tensor
 from .._random import options
 from ..distributions import Base
 from ..manifolds.base import Manifold
+from ..manifolds.chain import AnyLength
+from ..manifolds.masks import as_mask, filled, is_per_element, where
+from ..manifolds.power import Power
 
 
 class PathSample(NamedTuple):
@@ -60,7 +63,8 @@ class Path(ABC):
     """A way from noise x0 at t = 0 to data x1 at t = 1.
 
     A subclass sets `manifold` and writes `sample`. t is a number or a tensor over the leading
-    batch axes.
+    batch axes. On rows of L elements, the library's paths also take a t and a `mask` of shape
+    (..., L).
     """
 
     manifold: Manifold
@@ -80,6 +84,41 @@ class Path(ABC):
     def velocity(self, x: Tensor, x1: Tensor, t: Tensor | float) -> Tensor:
         """The conditional field u_t(x | x1). Training does not need it."""
         raise NotImplementedError(f"{self!r} has no conditional field in closed form.")
+
+    def _on(self, element: Manifold) -> "Path":
+        """The same path on the elements of its space."""
+        raise ValueError(f"{self!r} takes one time for each row.")
+
+    def _goes_by_element(self, t: Tensor | float, x: Tensor, y: Tensor) -> bool:
+        space = self.manifold
+        return isinstance(space, AnyLength) or is_per_element(
+            space, t, x if x.ndim >= y.ndim else y
+        )
+
+    def _handed_on(self, x: Tensor, x1: Tensor, t: Tensor | float, mask: Any) -> tuple[Any, ...]:
+        """The path that does the work, its arguments without padding, and the checked mask."""
+        path = self
+        if self._goes_by_element(t, x, x1):
+            path = self._on(cast(Power, self.manifold).manifold)
+        if mask is None:
+            return path, (x, x1, t), None
+        x, x1 = torch.broadcast_tensors(x, x1)
+        mask = as_mask(self.manifold, mask, x)
+        x1 = filled(x1, mask)
+        t = filled(t.to(x), mask) if isinstance(t, Tensor) and t.shape == mask.shape else t
+        return path, (where(mask, x, x1), x1, t), mask
+
+    def _sample_elements(self, x0: Tensor, x1: Tensor, t: Tensor | float, mask: Any) -> PathSample:
+        """`sample` with a mask or a time for each element. Padding gets the velocity 0."""
+        path, arguments, mask = self._handed_on(x0, x1, t, mask)
+        sample = path.sample(*arguments)
+        return sample if mask is None else sample._replace(u_t=where(mask, sample.u_t, 0))
+
+    def _element_velocity(self, x: Tensor, x1: Tensor, t: Tensor | float, mask: Any) -> Tensor:
+        """The same for `velocity`."""
+        path, arguments, mask = self._handed_on(x, x1, t, mask)
+        v = path.velocity(*arguments)
+        return v if mask is None else where(mask, v, 0)
 
     def sample_rows(self, x0: Tensor, x1: Tensor | Kernels, t: Tensor) -> PathSample:
         """`sample` for n rows, which may be smoothed, at t of shape (n,) or (n, k)."""

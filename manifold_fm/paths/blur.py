@@ -1,6 +1,7 @@
 """A path that reaches blurred data first, and then takes the blur away."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -48,7 +49,9 @@ class BlurPath(Path):
         """The noise level at t = 1."""
         return self.scale * math.exp(-self.schedule.last)
 
-    def sample(self, x0: Tensor, x1: Tensor, t: Tensor | float) -> PathSample:
+    def sample(self, x0: Tensor, x1: Tensor, t: Tensor | float, *, mask: Any = None) -> PathSample:
+        if mask is not None or self._goes_by_element(t, x0, x1):
+            return self._sample_elements(x0, x1, t, mask)
         space, shape = self.manifold, self.manifold.point_shape
         times = per_point(space, per_row(space, t, x0 if x0.ndim >= x1.ndim else x1))
         x0, x1, times = torch.broadcast_tensors(x0, x1, times)
@@ -57,8 +60,10 @@ class BlurPath(Path):
         valid = None if valid is None else valid.view(batch_shape(space, x0))
         return PathSample(x.view(x0.shape), u.view(x0.shape), valid)
 
-    def velocity(self, x: Tensor, x1: Tensor, t: Tensor | float) -> Tensor:
+    def velocity(self, x: Tensor, x1: Tensor, t: Tensor | float, *, mask: Any = None) -> Tensor:
         """u_t(x | x1) = dλ/dt · log_x x1. In the first stage, x1 stands for the blurred point."""
+        if mask is not None or self._goes_by_element(t, x, x1):
+            return self._element_velocity(x, x1, t, mask)
         space, switch = self.manifold, self.schedule.switch_time
         t = per_row(space, t, x if x.ndim >= x1.ndim else x1)
         late = per_point(space, self.schedule.log_snr(t)[1]) * space.offset(x, x1)
@@ -89,6 +94,9 @@ class BlurPath(Path):
                 valid = (~early).index_put((rows,), first.valid | ~early[rows]).view(t.shape)
         shape = (*t.shape, *space.point_shape)
         return PathSample(x.view(shape), u.view(shape), valid)
+
+    def _on(self, element: Manifold) -> Path:
+        return BlurPath(element, self.schedule, self.scale)
 
     def _blurred(self, kernels: Kernels, rows: Tensor, t: Tensor) -> tuple[Tensor, Tensor]:
         """Points at shift + √(bandwidth² − last noise² + σ²)·ε, and their velocities."""

@@ -69,12 +69,16 @@ class GaussianPath(Path):
             )
         return cls(dim, Family("variance_preserving", [beta_min, beta_max, time_min]))
 
-    def sample(self, x0: Tensor, x1: Tensor, t: Tensor | float) -> PathSample:
+    def sample(self, x0: Tensor, x1: Tensor, t: Tensor | float, *, mask: Any = None) -> PathSample:
+        if mask is not None:
+            return self._sample_elements(x0, x1, t, mask)
         alpha, sigma, alpha_rate, sigma_rate = self._at(t, x0 if x0.ndim >= x1.ndim else x1)
         noise = x0 / self.noise_scale
         return PathSample(alpha * x1 + sigma * noise, alpha_rate * x1 + sigma_rate * noise)
 
-    def velocity(self, x: Tensor, x1: Tensor, t: Tensor | float) -> Tensor:
+    def velocity(self, x: Tensor, x1: Tensor, t: Tensor | float, *, mask: Any = None) -> Tensor:
+        if mask is not None:
+            return self._element_velocity(x, x1, t, mask)
         alpha, sigma, alpha_rate, sigma_rate = self._at(t, x if x.ndim >= x1.ndim else x1)
         return alpha_rate * x1 + sigma_rate / sigma * (x - alpha * x1)
 

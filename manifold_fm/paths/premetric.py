@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -36,6 +36,7 @@ class PremetricPath(Path):
     """u_t(x | x1) = (d log κ/dt) · d · ∇d/‖∇d‖², whose flow has d(x_t, x1) = κ(t) · d(x0, x1).
 
     `premetric(x, y)` maps points to their batch shape, and ∇ is its Riemannian gradient in x.
+    On a chain or a cloud it is one between elements.
     The schedule is `Linear()` by default. `tolerance` bounds the error of a simulation step, as
     a share of the way left. It is 1e-4 by default, and 3e-2 on a space with creases.
     Chen and Lipman, "Flow Matching on General Geometries" (2023, arXiv 2302.03660).
@@ -63,8 +64,10 @@ class PremetricPath(Path):
         """The premetric, unless it is the manifold's."""
         return None if self.premetric == self.manifold.premetric else self.premetric
 
-    def velocity(self, x: Tensor, x1: Tensor, t: Tensor | float) -> Tensor:
+    def velocity(self, x: Tensor, x1: Tensor, t: Tensor | float, *, mask: Any = None) -> Tensor:
         """The conditional field u_t(x | x1). It is 0 at x1, and wherever ∇d vanishes."""
+        if mask is not None or self._goes_by_element(t, x, x1):
+            return self._element_velocity(x, x1, t, mask)
         x, x1 = torch.broadcast_tensors(x, x1)
         kappa, rate = self.schedule.with_rate(per_row(self.manifold, t, x))
         with torch.inference_mode(False), torch.autocast(x.device.type, enabled=False):
@@ -74,12 +77,14 @@ class PremetricPath(Path):
             slope = self._slope(x, level, differential)
         return self._descent(slope, _ratio(-rate * level, kappa))
 
-    def sample(self, x0: Tensor, x1: Tensor, t: Tensor | float) -> PathSample:
+    def sample(self, x0: Tensor, x1: Tensor, t: Tensor | float, *, mask: Any = None) -> PathSample:
         """The point x_t, u_t there, and `valid`, False where the path stalled before time t.
 
         Each pair is simulated once, however many times t it broadcasts with. A stalled path
         stays at the local minimum that caught it, with u_t = 0. The results are detached.
         """
+        if mask is not None or self._goes_by_element(t, x0, x1):
+            return self._sample_elements(x0, x1, t, mask)
         space = self.manifold
         x0, x1 = torch.broadcast_tensors(x0, x1)
         kappa, rate = self.schedule.with_rate(per_row(space, t, x0))
@@ -96,6 +101,9 @@ class PremetricPath(Path):
         place = by_pair.flatten().argsort().reshape(pair.shape)
         x_t, per_kappa, valid = (result[place] for result in results)
         return PathSample(x_t, per_point(space, rate.detach()) * per_kappa, valid)
+
+    def _on(self, element: Manifold) -> Path:
+        return PremetricPath(element, self.own_premetric, self.schedule, tolerance=self.tolerance)
 
     def _simulate(self, x0: Tensor, x1: Tensor, kappa: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """x_t, dx_t/dκ and validity, in n·k rows, for n pairs with (n, k) values of κ."""

@@ -1,12 +1,16 @@
 """The Riemannian divergence, from `metric` alone."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from .._modes import exact_arithmetic, uncompiled, wants_gradient, with_float64
 from ..manifolds.base import Manifold
+from ..manifolds.chain import sized
 from ..manifolds.shapes import batch_shape, flatten, per_row
-from .integrate import Field, evaluate, on_device
+from .field import Field, evaluate, on_device
+from .masked import unpadded
 
 
 def divergence(
@@ -18,15 +22,18 @@ def divergence(
     probes: int | None = None,
     generator: torch.Generator | None = None,
     differentiable: bool | None = None,
+    mask: Any = None,
 ) -> Tensor:
     """div v = Σ_i [g(D_{e_i} v, e_i) + ½ (D_v g)(e_i, e_i)] at x, of shape (...).
 
     The e_i are an orthonormal basis, and D is the derivative in the stored coordinates. With
     `probes`, the mean over that many Rademacher tangents replaces the sum (Hutchinson, 1989).
+    Elements outside the `mask`, (..., L), add nothing.
     """
     batch, home = batch_shape(manifold, x), x.device
     with exact_arithmetic(x.device, wants_gradient(differentiable, x)):
-        x, field = x.to(with_float64(home)), on_device(field, home)
+        field, x, _ = unpadded(manifold, on_device(field, home), x.to(with_float64(home)), mask)
+        manifold = sized(manifold, x)
         signs = None if probes is None else rademacher(manifold, x, probes, generator)
         t = per_row(manifold, t, x).expand(batch).clone()
         return velocity_and_divergence(manifold, field, x, t, signs)[1].to(home)

@@ -14,9 +14,13 @@ from ..fields.embeddings import Encoder
 from ..fields.multiscale import Network
 from ..flows.flow import Flow
 from ..manifolds.base import Manifold
+from ..manifolds.chain import AnyLength
 from ..manifolds.charts import Chart
 from ..paths.base import Path
 from . import contest
+from .chains.mixture import fit_mixture, has_mixture
+from .chains.planning import plan_elements
+from .chains.problem import ChainProblem
 from .conditional.idle import lead_of_field, warn_if_idle
 from .conditional.race import Race
 from .loop import Callback
@@ -34,8 +38,8 @@ _LEAST_NETWORK_SECONDS, _LEAST_TRAINING_SECONDS = 3.0, 1.5
 # Nor can it catch up with a conditional mixture in less.
 _LEAST_RIVAL_SECONDS = 15.0
 _NO_MIXTURE = (
-    "There is no mixture with your own field, base, path, coupling or source, on a product with a "
-    "mesh, or under features on a space that normal coordinates do not cover. Leave out "
+    "There is no mixture with your own field, base, path, coupling or source, on a cloud, on a product with a "
+    "mesh, or under features or on a chain of a space that normal coordinates do not cover. Leave out "
     "keep='mixture'."
 )
 
@@ -76,15 +80,17 @@ def fit(
 
     It fits a mixture of normal laws by maximum likelihood, trains a flow from noise, and returns
     whichever scores better. The mixture is returned as the base of a flow whose field is 0.
-    Under features, a network gives the mixture's parameters.
+    Under features, and for each element of a chain, a network gives the mixture's parameters.
 
     Args:
         data: (n, *point_shape) rows; a `DataLoader` of points or (points, condition); or a
-            simulator, simulate(n), that returns either.
+            simulator, simulate(n), that returns either. On a `Chain` or a `Cloud`, a list of rows
+            of any lengths.
         validation: Rows that tune the smoothing and the stop, and are never trained on. Pass
             whole groups if neighbouring rows are nearly equal. By default `data` is split.
         condition, validation_condition: Labels, (n,), as integers or text; features, (n, ...); or
-            a DataFrame or dict whose columns are any of those.
+            a DataFrame or dict whose columns are any of those. Rows of elements may also have one for
+            each element.
         weights: One weight of 0 or more per row. A row of weight k counts as k copies of it.
         steps: The number of training steps. By default it follows the data.
         max_simulations: The most rows that a simulator is asked for, set-up included.
@@ -115,8 +121,11 @@ def fit(
     parts = Parts(*own, batch_size, tuning or Tuning(), max_simulations)
     given = (data, condition, weights), (validation, validation_condition)
     with exact_arithmetic(CPU, False), stream(run.root, 2):
-        problem = Problem(manifold, parts, run, *given, (source, source_condition))
         device = training_device(device, data)
+        if isinstance(manifold, AnyLength):
+            rows = ChainProblem(manifold, parts, run, *given, (source,))
+            return _chain_model(rows, device, keep, callback).to(device).eval()
+        problem = Problem(manifold, parts, run, *given, (source, source_condition))
         keep = "flow" if keep == "best" and network is not None else keep
         choose = _conditional_model if problem.tidy.rows.has_features else _model
         flow = choose(problem, device, keep, callback)
@@ -157,6 +166,9 @@ def make_recipe(
     parts = Parts(*own, batch_size, tuning or Tuning(), max_simulations)
     given = (data, condition, weights), (validation, validation_condition)
     with exact_arithmetic(CPU, False), stream(run.root, 2):
+        if isinstance(manifold, AnyLength):
+            rows = ChainProblem(manifold, parts, run, *given, (source,))
+            return plan_elements(rows, training_device(device, data))
         problem = Problem(manifold, parts, run, *given, (source, source_condition))
         start = problem.start(_MIXTURE_SHARES["flow"])
         return plan(Setting(problem, start), training_device(device, data))
@@ -226,6 +238,17 @@ def _conditional_model(
     return mixture
 
 
-def _trained(recipe: Recipe, problem: Problem, callback: Callback | None) -> Flow:
+def _chain_model(
+    problem: ChainProblem, device: torch.device, keep: str, callback: Callback | None
+) -> Flow:
+    """The same on a chain, where no flow has come near the mixture in the same time."""
+    if keep != "flow" and has_mixture(problem):
+        return fit_mixture(problem, device, callback)
+    if keep == "mixture":
+        raise ValueError(_NO_MIXTURE)
+    return _trained(plan_elements(problem, device), problem, callback)
+
+
+def _trained(recipe: Recipe, problem: Problem | ChainProblem, callback: Callback | None) -> Flow:
     problem.run.steps = recipe.steps
     return train_recipe(recipe, recipe.flow(), problem.run, callback, problem.runs_users_code)

@@ -172,7 +172,7 @@ class Loop:
 
     def _draw_block(self, block: int) -> list[Sequence[Tensor]]:
         size = self.objective.batch_size
-        numbers = math.prod(self.model.manifold.point_shape)
+        numbers = abs(math.prod(self.model.manifold.point_shape))
         numbers += math.prod(self.model.condition_shape or ()) // _CONDITION_NUMBERS
         rows = min(_BLOCK_ROWS, _BLOCK_NUMBERS // numbers)
         # Short blocks at first, since the budget may be small.

@@ -1,15 +1,18 @@
 """The conditional flow matching loss."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..fields.conditions import as_condition
+from ..fields.conditions import as_condition, as_numbers
 from ..manifolds.base import Manifold
+from ..manifolds.masks import as_mask, centred, filled, refuse_empty, times_for, where
+from ..manifolds.power import Power
 from ..manifolds.shapes import batch_shape, per_row
 from ..paths.base import Kernels, Path
-from ..solvers.integrate import Field, evaluate
+from ..solvers.field import Field, evaluate, told
 
 
 def cfm_loss(
@@ -21,14 +24,24 @@ def cfm_loss(
     condition: Any = None,
     *,
     weight: Tensor | float = 1.0,
+    mask: Any = None,
+    keep: Any = None,
 ) -> Tensor:
     """The mean of weight · ‖field(x_t, t) − u_t‖²_g over (..., *point_shape) pairs: a scalar.
 
     x1 may also be the smoothed rows of a recipe. `weight` is a number or has the shape of t. Pairs
     whose simulated path stalled are left out. Under `torch.autocast`, only the field is cast.
+
+    On rows of L elements, t, `weight`, `mask` and `keep` may be (..., L). A row's term is the sum
+    over its elements inside `mask`, but for those in `keep`, which stay at x1 as in inpainting. A
+    field with arguments of those names is given them. On other spaces `mask` chooses points.
+
     Lipman et al. (2023, arXiv 2210.02747), and Chen and Lipman (2023, arXiv 2302.03660).
     """
     manifold, device = path.manifold, x0.device
+    flagged = mask is not None or keep is not None
+    if isinstance(x1, Tensor) and (flagged or path._goes_by_element(t, x0, x1)):
+        return _masked_loss(field, path, x0, x1, t, condition, weight, mask, keep)
     with torch.autocast(device.type, enabled=False):
         if isinstance(x1, Kernels):
             times = per_row(manifold, t, x0).expand(len(x0))
@@ -43,6 +56,46 @@ def cfm_loss(
     errors = squared_errors(manifold, field, sample.x_t, t, sample.u_t, *conditions)
     errors = errors * per_row(manifold, weight, sample.x_t)
     return (errors if sample.valid is None else errors[sample.valid]).mean()
+
+
+def _masked_loss(
+    field: Field,
+    path: Path,
+    x0: Tensor,
+    x1: Tensor,
+    t: Tensor | float,
+    condition: Any,
+    weight: Tensor | float,
+    mask: Any,
+    keep: Any,
+) -> Tensor:
+    manifold, (x0, x1) = path.manifold, torch.broadcast_tensors(x0, x1)
+    element = manifold.manifold if isinstance(manifold, Power) else manifold
+    everything = torch.ones(batch_shape(element, x1), dtype=torch.bool)
+    mask = as_mask(manifold, everything if mask is None else mask, x1)
+    keep = None if keep is None else as_mask(manifold, keep, x1, "keep") & mask
+    if element is not manifold:
+        refuse_empty(mask.sum(-1), "mask")
+    with torch.autocast(x0.device.type, enabled=False):
+        x1, t = centred(manifold, filled(x1, mask), mask, keep), times_for(manifold, t, x1)
+        t = filled(t, mask) if t.shape == mask.shape else t
+        x, target, valid = path.sample(where(mask, x0, x1), x1, t)
+    moves = mask if keep is None else mask & ~keep
+    x, conditions = where(moves, x, x1), [] if condition is None else [_finite(condition, mask)]
+    errors = squared_errors(element, told(field, mask=mask, keep=keep), x, t, target, *conditions)
+    counts = moves if valid is None else where(valid, moves, False)
+    total = (where(counts, errors, 0) * where(counts, per_row(element, weight, x), 0)).sum()
+    return total / (counts.sum() if element is manifold else batch_shape(manifold, x).numel())
+
+
+def _finite(condition: Any, mask: Tensor) -> Any:
+    """The condition, or a dict of them, with no NaN in the padding of one for each element."""
+    if isinstance(condition, Mapping):
+        return {name: _finite(part, mask) for name, part in condition.items()}
+    condition = as_numbers(condition).to(mask.device)
+    if condition.shape[: mask.ndim] != mask.shape:
+        return condition
+    return where(mask, condition, condition.nan_to_num(0, 0, 0))
 
 
 def squared_errors(

@@ -8,6 +8,7 @@ from torch import nn
 from torch.optim import AdamW, Muon, Optimizer
 
 from .._modes import has_fast_bfloat16
+from ..fields.element_field import ElementField
 from ..fields.embeddings import Encoder
 from ..fields.network import ResidualNetwork
 
@@ -33,8 +34,11 @@ def default_optimizer(
     def taken(weights: Iterable[Any]) -> list[nn.Parameter]:
         return [left.pop(id(weight)) for weight in weights if id(weight) in left]
 
-    ours = [module for module in field.modules() if isinstance(module, ResidualNetwork)]
-    matrices = taken(layer.weight for network in ours for layer in (network.first, *network.hidden))
+    layers: list[nn.Module] = []
+    for module in field.modules():
+        if isinstance(module, ResidualNetwork | ElementField):
+            layers += [module.first, *module.hidden.modules()]
+    matrices = taken(layer.weight for layer in layers if isinstance(layer, nn.Linear))
     encoders = [module.encoder for module in field.modules() if isinstance(module, Encoder)]
     own, free = taken(p for encoder in encoders for p in encoder.parameters()), taken(undecayed)
     groups = [

@@ -22,7 +22,7 @@ from ..schedules import NoiseSchedule, Sharpening, Straight, TwoStage
 from .embedding import embedding_for
 from .mixture.vertices import blurred_on_vertices
 from .optimizer import default_optimizer, warm_hold_decay
-from .recipe import Recipe, ScaleWeight
+from .recipe import Origin, Recipe, ScaleWeight
 from .regression import Data
 from .rows.coordinates import encoded
 from .rows.loaders import Stream
@@ -85,7 +85,7 @@ def plan(setting: Setting, device: torch.device) -> Recipe:
         patience=None if setting.grid else setting.tuning.patience,
         optimizer=_optimizer(setting, field),
         lr_schedule=warm_hold_decay,
-        _setting=setting,
+        _origin=Origin(setting.chart, rows, setting.sources, problem.run.root, problem.adopt),
     )
 
 

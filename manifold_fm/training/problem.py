@@ -90,6 +90,11 @@ class Parts:
         if self.base is None and self.path is not None and self.init is None:
             self.base = self.path.base
 
+    def refuse_other_space(self, manifold: Manifold) -> None:
+        """Refuse an `init` that was fitted elsewhere."""
+        if self.init is not None and repr(self.init.manifold) != repr(manifold):
+            raise ValueError(f"init is a flow on {self.init.manifold!r}, and not on {manifold!r}.")
+
 
 class Problem:
     """The tidy rows, their split, and any `sources` and `loader`, which are all on the CPU."""
@@ -98,8 +103,7 @@ class Problem:
         if not isinstance(manifold, Manifold):
             raise ValueError("Call fit(data, manifold), with a manifold such as Sphere(2) second.")
         init, self.parts, self.run = parts.init, parts, run
-        if init is not None and repr(init.manifold) != repr(manifold):
-            raise ValueError(f"init is a flow on {init.manifold!r}, and not on {manifold!r}.")
+        parts.refuse_other_space(manifold)
         self.names = names = ConditionNames() if init is None else init._names.copy()
         names.grows = init is None
         rows, held, sources = read_inputs(manifold, names, parts.coupling, *given)

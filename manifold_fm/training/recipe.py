@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from .._modes import CPU, exact_arithmetic, with_float64
 from ..couplings import Coupling
 from ..distributions import Base
+from ..fields.element_field import ElementField
 from ..fields.multiscale import MultiScaleField, Network
 from ..flows.flow import Flow, through_chart
 from ..flows.model import copy_of
@@ -24,11 +25,12 @@ from ..manifolds.charts import Chart
 from ..paths.base import Path
 from ..paths.blur import BlurPath
 from ..schedules import NoiseSchedule, Straight
+from .chains.rows import Chains
 from .loop import Callback
-from .regression import Data, Regression
+from .regression import Data
+from .rows.rows import Rows
 from .run import Run
-from .setting import Setting
-from .trainer import Trainer, train
+from .trainer import Trainer, regression_for, train
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,16 @@ class ScaleWeight:
         return 1 / (self.dim * size**2)
 
 
+class Origin(NamedTuple):
+    """What a recipe was made from. `adopt` tells a flow of the rows' dtype and conditions."""
+
+    chart: Chart | None
+    rows: Rows | Chains
+    sources: Rows | None
+    seed: int
+    adopt: Callable[[Flow], Flow]
+
+
 @dataclass(frozen=True, repr=False)
 class Recipe:
     """The parts that `fit` trains. Make one with `make_recipe`, and vary it with `replace`.
@@ -54,6 +66,7 @@ class Recipe:
         chart: The coordinates of all the other parts, or None for the manifold's own.
         base: The law of x0.
         data, validation: `draw(n)` gives smoothed rows as `points`, with their `condition`.
+            Rows of elements come padded, with a `mask`.
         path: Under a path with another schedule, the default field and loss weight follow it.
         field: A module on `space`, with untrained weights unless the recipe was made with `init`.
         loss_weight: A function of t that multiplies each term of the loss.
@@ -76,18 +89,18 @@ class Recipe:
     patience: int | None
     optimizer: Callable[[nn.Module], Optimizer]
     lr_schedule: Callable[[float], float]
-    _setting: Setting
+    _origin: Origin
 
     def __post_init__(self) -> None:
-        if self.chart is not self._setting.chart:
+        if self.chart is not self._origin.chart:
             raise ValueError("The data was smoothed in the old chart. Pass chart= to make_recipe.")
         field, weight, schedule = self.field, self.loss_weight, vars(self.path).get("schedule")
-        if not isinstance(field, MultiScaleField):
+        if not isinstance(field, MultiScaleField | ElementField):
             return
         if field.needs_recipe and schedule is not field.schedule:
             field, known = copy.copy(field), isinstance(schedule, NoiseSchedule)
             field.schedule = schedule if schedule and known else Straight(field.schedule.last)
-            if not isinstance(self.path, BlurPath):
+            if isinstance(field, MultiScaleField) and not isinstance(self.path, BlurPath):
                 field.normals = field.shares = None
             object.__setattr__(self, "field", field)
         if isinstance(weight, ScaleWeight):
@@ -115,12 +128,12 @@ class Recipe:
         """The flow on the manifold. It shares the weights of `field`, so it follows your loop."""
         flow = through_chart(self.chart, self.space, self.field, self.base)
         flow.path, flow.coupling = self.path, self.coupling
-        return self._setting.problem.adopt(flow)
+        return self._origin.adopt(flow)
 
     def loss(self) -> Tensor:
         """The loss of one fresh batch, as `fit` takes it. It uses torch's global generator."""
-        parts = self.data, self.path, self.coupling, self.loss_weight, self._setting.sources
-        objective = Regression(self.flow(), *parts, self.batch_size)
+        parts = self.data, self.path, self.coupling, self.loss_weight, self._origin.sources
+        objective = regression_for(self.flow(), *parts, self.batch_size)
         with exact_arithmetic(next(self.field.parameters()).device, False):
             examples = objective.examples(self.batch_size)
         return objective.loss(*examples)
@@ -137,7 +150,7 @@ class Recipe:
         distributed: bool = True,
     ) -> Flow:
         """Train a copy of the field, as `fit(keep="flow")` does with the same arguments."""
-        seed, saving = self._setting.problem.run.root, (checkpoint, checkpoint_seconds)
+        seed, saving = self._origin.seed, (checkpoint, checkpoint_seconds)
         run = Run(self.steps, max_seconds, seed, progress, *saving, distributed)
         with exact_arithmetic(CPU, False):
             flow = copy_of(self.flow()).to(training_device(device, next(self.field.parameters())))
@@ -148,12 +161,12 @@ def train_recipe(
     recipe: Recipe, flow: Flow, run: Run, callback: Callback | None, users_code: bool
 ) -> Flow:
     """Train `flow`, which is the recipe's or a copy of it, in place."""
-    setting, field = recipe._setting, flow._unwrapped()[2]
-    parts = recipe.data, recipe.path, recipe.coupling, recipe.loss_weight, setting.sources
+    origin, field = recipe._origin, flow._unwrapped()[2]
+    parts = recipe.data, recipe.path, recipe.coupling, recipe.loss_weight, origin.sources
     trainer = Trainer(flow, patience=recipe.patience, callback=callback)
     trainer.optimizer, trainer.lr_schedule = lambda _: recipe.optimizer(field), recipe.lr_schedule
-    objective = Regression(flow, *parts, recipe.batch_size)
-    train(trainer, objective, recipe.validation, run, setting.rows, users_code)
+    objective = regression_for(flow, *parts, recipe.batch_size)
+    train(trainer, objective, recipe.validation, run, origin.rows, users_code)
     flow.history["kept"] = "flow"
     return flow.eval()
 
@@ -168,6 +181,7 @@ def _summary(part: Any) -> str:
 
 def training_device(device: torch.device | str | None, data: Any) -> torch.device:
     """The device asked for, or else the data's. Under `torchrun`, "cuda" is this rank's GPU."""
+    data = data[0] if isinstance(data, list | tuple) and data else data
     device = torch.device(device or (data.device if isinstance(data, Tensor) else CPU))
     if device.type != "cuda" or device.index is not None:
         return with_float64(device)

@@ -18,7 +18,7 @@ from ..flows.charted import dtype_taken
 from ..flows.model import Model
 from ..flows.solve import as_taken
 from ..paths.base import Kernels, Path
-from ..solvers.integrate import on_device
+from ..solvers.field import on_device
 from .loss import squared_errors
 from .rows.rows import Rows
 

@@ -6,7 +6,7 @@ import math
 import os
 import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeVar
 
 from torch import Tensor, nn
@@ -16,13 +16,19 @@ from torch.optim.lr_scheduler import LRScheduler
 from .._modes import CPU, exact_arithmetic
 from ..couplings import Coupling, Independent
 from ..distributions import Standard
+from ..fields.element_field import ElementField
 from ..fields.multiscale import MultiScaleField
 from ..fields.network import ResidualNetwork
 from ..flows.charted import ChartedField
+from ..flows.element_solve import takes_condition
 from ..flows.flow import Flow
+from ..flows.model import refuse_mismatch
+from ..manifolds.chain import AnyLength
 from ..paths.base import Path
 from ..paths.premetric import default_path
-from ..solvers.integrate import Field
+from ..solvers.field import Field, takes
+from .chains.regression import ElementRegression
+from .chains.rows import Chains
 from .loop import Callback, Loop
 from .optimizer import default_optimizer, warm_hold_decay
 from .regression import Data, Regression
@@ -119,6 +125,9 @@ class Trainer:
             flow.base = path.base
         given = (data, condition, weights), (validation, validation_condition)
         with exact_arithmetic(CPU, False), names.growing():
+            if isinstance(flow.manifold, AnyLength):
+                self._fit_elements(flow.manifold, path, run, *given, source)
+                return flow
             start = source, source_condition
             rows, held, sources = read_inputs(flow.manifold, names, self.coupling, *given, start)
             if isinstance(rows, Rows):
@@ -133,13 +142,36 @@ class Trainer:
             train(self, Regression(flow, *parts, self.precision == "bfloat16"), held, run, rows)
         return flow
 
+    def _fit_elements(
+        self, space: AnyLength, path: Path, run: Run, data: tuple, validation: tuple, source: Any
+    ) -> None:
+        if source is not None:
+            raise ValueError(f"`source` needs points of one shape, and not {space!r}.")
+        flow, held = self.flow, None
+        equal_lengths = not takes(flow.field, "mask")
+        rows = replace(Chains.of(space, "data", flow._names, *data), equal_lengths=equal_lengths)
+        refuse_mismatch(data[1], *takes_condition(flow.field), 1.0)
+        if validation[0] is not None:
+            flow._names.grows = False
+            held = replace(
+                Chains.of(space, "validation", flow._names, *validation),
+                equal_lengths=equal_lengths,
+            )
+        parts = rows, path, self.coupling, self.loss_weight, None, self.batch_size
+        train(self, ElementRegression(flow, *parts, self.precision == "bfloat16"), held, run, rows)
+
+
+def regression_for(flow: Flow, *parts: Any) -> Regression:
+    """The objective that suits the flow's space."""
+    return (ElementRegression if isinstance(flow.manifold, AnyLength) else Regression)(flow, *parts)
+
 
 def train(
     trainer: Trainer,
     objective: Regression,
     held: Data | None,
     run: Run,
-    rows: Rows | Stream | Simulator,
+    rows: Rows | Stream | Simulator | Chains,
     users_code: bool = True,
 ) -> None:
     """Minimise the objective, which was made from `rows`, as the trainer says."""
@@ -147,7 +179,7 @@ def train(
     flow.path = objective.path
     flow.coupling = None if type(objective.coupling) is Independent else objective.coupling
     for network in flow.modules():
-        if isinstance(network, ResidualNetwork):
+        if isinstance(network, ResidualNetwork | ElementField):
             network.mixed_precision = trainer.precision == "auto"
     with exact_arithmetic(next(flow.field.parameters()).device, True):
         if optimizer is None:
@@ -176,7 +208,11 @@ def train(
 
 def refuse_fitted(field: Field | None) -> None:
     """Refuse a field from `fit`, which training on any other loss would damage."""
-    if isinstance(field, ChartedField) or isinstance(field, MultiScaleField) and field.needs_recipe:
+    if (
+        isinstance(field, ChartedField)
+        or isinstance(field, MultiScaleField | ElementField)
+        and field.needs_recipe
+    ):
         raise ValueError(
             "This field was made by `fit`, for a path and a loss of its own. To train it further, "
             "call fit(data, manifold, init=flow)."

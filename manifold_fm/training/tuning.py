@@ -96,6 +96,27 @@ class Tuning:
     most_final_steps: int = 12_000  # Under a minute on one core.
     final_patience: int = 8  # As `patience`.
 
+    # Chains and clouds
+    chain_width: int = 96  # Of the mixture's LSTM. Larger is slower, and overfits.
+    chain_head_width: int = 32  # As `head_width`.
+    piece_length: int = 128  # Longer pieces teach longer memory, and make batches less varied.
+    chain_batch: int = (
+        2048  # In elements. Larger wastes less time in Python, and takes fewer steps.
+    )
+    chain_batches: int = 40  # In an epoch at least, so small data takes smaller ones,
+    least_chain_batch: int = 256  # down to this.
+    chain_epochs: int = 60  # More is better on simulated data, and overfits real data.
+    most_chain_steps: int = 5000  # Under two minutes on two cores.
+    chain_rate: float = 5e-3  # As `learning_rate`.
+    chain_prior_elements: float = 10_000.0  # The weight decay is this over the elements.
+    chain_dropout: float = 0.2  # More overfits less, and blurs.
+    dropout_elements: float = 200_000.0  # With so many it is halved.
+    element_width: int = 96  # Of the flow's field.
+    element_layers: int = 5  # They reach 31 places along a chain.
+    element_epochs: int = 400  # The same for the flow, which sees new noise each time.
+    element_last_noise: float = 0.02  # Of the finest spread. Lower spreads training thin.
+    most_paired: int = 64  # Larger clouds get no network for each pair, which costs L².
+
     # The optimiser
     learning_rate: float = 1e-2  # Higher learns sooner, and is less stable.
     own_learning_rate: float = 3e-3  # The same for your own field or network, under AdamW.

@@ -14,6 +14,7 @@ from ...distributions import Distribution
 from ...fields.embeddings import Encoder, Features
 from ...manifolds.base import Manifold
 from ...manifolds.charts import Chart, storable_mean
+from ...manifolds.covariance import error_root
 from ...manifolds.wrapping import unwrap, wraps_once
 from ...mixtures.anchored import AnchoredMixture
 from ...mixtures.autoregressive import AutoregressiveMixture
@@ -36,13 +37,11 @@ _SURVEYED_NUMBERS, _MOST_ROWS, _JUDGED_ROWS = 2**21, 8192, 2000
 # on a compact space, where a loose one has singular points. Under the third it is tried alone.
 _USEFUL_TREND, _SAFE_TREND, _DECISIVE_TREND = 0.8, 0.25, 0.15
 _MOST_COMPONENTS = 16
-# Beyond these dimensions: a trend stays in the chart, anchors are too sparse, axes are independent.
-_MOST_UNCHARTED_DIM, _MOST_ANCHORED_DIM, _MOST_FULL_DIM = 16, 6, 300
+# Beyond these dimensions: a trend stays in the chart, and anchors are too sparse.
+_MOST_UNCHARTED_DIM, _MOST_ANCHORED_DIM = 16, 6
 # Few modes are learned best by few anchors, so this many times fewer are tried as well.
 _ANCHOR_RATIO = 3
 _FEWEST_ANCHORS, _DRAWS_PER_ANCHOR, _CLUSTERING_ROUNDS = 8, 32, 12
-# Of the rows' spread. Finer than this, float32 networks and data show only their rounding.
-_FINEST = 1e-7
 
 Maker = Callable[[Features | Encoder], ConditionalMixture]
 
@@ -80,7 +79,7 @@ def candidates_for(problem: Problem) -> Candidates | None:
 
     def autoregressive(chart: Chart | None, centre: Tensor | Trend) -> list[Maker]:
         offsets = _offsets(tidy.manifold, chart, centre, usual)
-        roots = [_root(*offsets)]
+        roots = [error_root(*offsets)]
         if roots[0].ndim == 2 and space.dim > tuning.wide_dim:
             # Errors that the network will remove can pass for correlations, which it must undo.
             roots.append(roots[0].norm(dim=1))
@@ -154,19 +153,6 @@ def _offsets(
     assert rows.condition is not None
     centres = centre(rows.condition) if isinstance(centre, Trend) else centre
     return unwrap(space, centres, z)[0], float(space.distance(z[:256], z.flip(0)[:256]).mean())
-
-
-def _root(offsets: Tensor, spread: float) -> Tensor:
-    """A Cholesky root of the offsets' second moments, which no few far rows decide."""
-    sizes = offsets.norm(dim=1)
-    offsets = offsets[sizes <= 10 * sizes.nanquantile(0.8)]
-    count, dim = offsets.shape
-    variances = offsets.square().mean(0)
-    variances = variances + 1e-6 * variances.mean() * (count <= dim) + (_FINEST * spread) ** 2
-    if dim > min(_MOST_FULL_DIM, count):
-        return variances.sqrt()
-    moments = (offsets.T @ offsets / count).diagonal_scatter(variances)
-    return torch.linalg.cholesky(moments.lerp(variances.diag(), max(1e-10, (dim / count) ** 2)))
 
 
 def _anchors(marginal: Distribution, chart: Chart | None, count: int) -> tuple[Tensor, Tensor]:

@@ -34,7 +34,7 @@ def warn_if_idle(flow: Flow, problem: Problem, lead: Callable[[], tuple[float, f
 def lead_of_field(recipe: Recipe, flow: Flow, problem: Problem) -> tuple[float, float]:
     """That gain in a flow's validation loss."""
     assert recipe.validation is not None
-    parts = recipe.validation, recipe.path, None, recipe.loss_weight, recipe._setting.sources
+    parts = recipe.validation, recipe.path, None, recipe.loss_weight, recipe._origin.sources
     objective, gains = Regression(flow, *parts), []
     device = flow.device if problem.runs_users_code else None
     with evaluating(flow), stream(problem.run.root, 6, users_code_on=device):

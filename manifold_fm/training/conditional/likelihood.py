@@ -17,14 +17,28 @@ from ..rows.rows import Rows
 from ..rows.simulator import Simulator
 from ..smoothing.data import DRAWS_PER_READ
 
-_FIRST_LOG_NOISE = -4.0
+FIRST_LOG_NOISE = -4.0
 # In nats behind a batch's median, and so many more for each dimension.
 _FAR_BEHIND, _FAR_PER_DIM = 20.0, 2.0
 # In deviations. The square of a row that lies farther out would overflow float32.
-_FARTHEST = 1e6
+FARTHEST = 1e6
 # The lasso grows over so many steps. At once, it would silence features before they are of use.
 _LASSO_STEPS = 200
 _CACHED_NUMBERS, _GEOMETRY_ROWS = 2**26, 1024
+
+
+def noisy_head(head: Tensor, log_noise: Tensor) -> tuple[Tensor, Tensor]:
+    """A draw of a mixture's last layer, and the cost in nats of that much precision."""
+    noise = log_noise.exp()
+    priors = torch.addcmul(head.square(), noise, noise).mean(1)
+    cost = head.shape[1] / 2 * priors.log().sum() - log_noise.sum()
+    return torch.addcmul(head, noise, torch.randn(noise.shape, **options(noise))), cost
+
+
+def tamed_losses(log_q: Tensor, dim: int) -> Tensor:
+    """−log q, but a row far behind the others counts by its logarithm, and cannot wreck a step."""
+    floor = log_q.detach().median() - _FAR_BEHIND - _FAR_PER_DIM * dim
+    return (floor - log_q).clamp_min(0).log1p() - log_q.clamp_min(floor)
 
 
 class Likelihood(nn.Module):
@@ -42,7 +56,7 @@ class Likelihood(nn.Module):
     def __init__(self, law: ConditionalMixture, problem: Problem, batch_size: int):
         super().__init__()
         self.law, self.problem, self.batch_size = law, problem, batch_size
-        self.log_noise = nn.Parameter(torch.full_like(law.head, _FIRST_LOG_NOISE))
+        self.log_noise = nn.Parameter(torch.full_like(law.head, FIRST_LOG_NOISE))
         self.register_buffer("steps", torch.zeros((), device=law.head.device))
         rest, held, validation = problem.holdout
         self.streams = problem.loader is not None and not problem.loader.repeats
@@ -86,14 +100,10 @@ class Likelihood(nn.Module):
 
     def loss(self, *examples: Tensor) -> Tensor:
         """The bound, for each row."""
-        (condition, *coordinates), law, noise = examples, self.law, self.log_noise.exp()
-        head = torch.addcmul(law.head, noise, torch.randn(noise.shape, **options(noise)))
+        (condition, *coordinates), law = examples, self.law
+        head, cost = noisy_head(law.head, self.log_noise)
         log_q = law.density(law.embedding.summarise(condition), head, *coordinates)
-        priors = torch.addcmul(law.head.square(), noise, noise).mean(1)
-        cost = law.head.shape[1] / 2 * priors.log().sum() - self.log_noise.sum()
-        # A row far behind the others counts by its logarithm, so that it cannot wreck a step.
-        floor = log_q.detach().median() - _FAR_BEHIND - _FAR_PER_DIM * law.space.dim
-        losses = (floor - log_q).clamp_min(0).log1p() - log_q.clamp_min(floor)
+        losses = tamed_losses(log_q, law.space.dim)
         tuning, first = self.problem.parts.tuning, law.embedding.inner.weight
         # The lasso's universal threshold: about the most that any of so many idle features gains.
         threshold = math.sqrt(2 * math.log(first.shape[1]) / self.count)
@@ -139,5 +149,5 @@ class Likelihood(nn.Module):
             part = encoded(law.chart, rows[start : start + _GEOMETRY_ROWS])
             assert part.condition is not None
             parts = law.coordinates(part.points, law.centres(part.condition))
-            found.append([p.nan_to_num(0).clamp(-_FARTHEST, _FARTHEST).to(dtype) for p in parts])
+            found.append([p.nan_to_num(0).clamp(-FARTHEST, FARTHEST).to(dtype) for p in parts])
         return [torch.cat(column) for column in zip(*found, strict=True)]
