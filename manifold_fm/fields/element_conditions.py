@@ -1,6 +1,6 @@
 """The conditions of chains and clouds: one for each element, one for each row, or some of each."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -131,6 +131,13 @@ def as_taken_by_field(conditions: Conditions, like: Tensor) -> Tensor | dict[str
         part = part.padded() if isinstance(part, Ragged) else part
         parts[name] = part.to(like) if part.is_floating_point() else part.to(like.device)
     return parts if len(parts) > 1 else next(iter(parts.values()), None)
+
+
+def map_condition(function: Callable[[Any], Tensor], condition: Any) -> Any:
+    """The function of each part of a condition that is as a field takes it."""
+    if isinstance(condition, Mapping):
+        return {name: function(part) for name, part in condition.items()}
+    return None if condition is None else function(condition)
 
 
 def _of_kind(values: Tensor, column: Column) -> Tensor:

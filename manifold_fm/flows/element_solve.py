@@ -169,7 +169,7 @@ class ElementSolve(Solve):
                     z = centred(self.space, z, chunk.mask) if self.with_density else z
                     end, integral = self.move(z, chunk, t0, t1)
                     if self.with_density:
-                        start = self._law(chunk).log_prob(end, mask=chunk.mask)
+                        start = self.law(chunk).log_prob(end, mask=chunk.mask)
                         log_probs[rows] = (start + integral - self._stretch(z, chunk)).to(values)
                         continue
                     moves = chunk.mask if chunk.keep is None else chunk.mask & ~chunk.keep
@@ -181,7 +181,7 @@ class ElementSolve(Solve):
 
     def move(self, z: Tensor, chunk: Chunk, t0: float, t1: float) -> tuple[Tensor, Tensor]:
         """Padded rows of `space` moved from t0 to t1, and the integral of the divergence."""
-        if self.field_is_zero and (self._is_closed_form or not torch.is_grad_enabled()):
+        if self.field_is_zero and (self.is_closed_form or not torch.is_grad_enabled()):
             return z, z.new_zeros(len(z))
         space, per_row = sized(self.space, z), {"mask": chunk.mask, "keep": chunk.keep}
         if self.probes is not None:
@@ -203,7 +203,8 @@ class ElementSolve(Solve):
         return solver(z, t0, t1, *per_row.values(), *parts.values())
 
     @property
-    def _is_closed_form(self) -> bool:
+    def is_closed_form(self) -> bool:
+        """Whether the flow is its base, and that a chain's mixture."""
         return self.field_is_zero and isinstance(self.base, ChainMixture)
 
     def _element(self) -> Manifold:
@@ -214,7 +215,8 @@ class ElementSolve(Solve):
             )
         return element_of(self.flow.manifold)
 
-    def _law(self, chunk: Chunk) -> Any:
+    def law(self, chunk: Chunk) -> Any:
+        """The base under the chunk's condition."""
         return base_given(self.base, chunk.condition, self.guidance)
 
     def _stretch(self, z: Tensor, chunk: Chunk) -> Tensor | float:
@@ -223,8 +225,8 @@ class ElementSolve(Solve):
     def _draw(
         self, chunk: Chunk, known: Tensor | None, like: Tensor, particles: int
     ) -> tuple[Tensor, Tensor | None]:
-        law, (mask, keep, _) = self._law(chunk), chunk
-        if self._is_closed_form:
+        law, (mask, keep, _) = self.law(chunk), chunk
+        if self.is_closed_form:
             x = law.fill(mask, self.generator, known, keep, int(particles))
             return x, law.log_prob(x, mask=mask) if self.with_density else None
         z = law.sample(
@@ -253,9 +255,9 @@ class ElementSolve(Solve):
             stop = int(torch.searchsorted(lengths, int(ratio * int(lengths[start])), right=True))
             length = int(lengths[stop - 1])
             count = _ELEMENTS // length
-            if self._is_closed_form and particles:
+            if self.is_closed_form and particles:
                 count = min(_PARTICLES, _DRAWN_ELEMENTS * particles // length) // particles
-            elif self.with_density and not self._is_closed_form:
+            elif self.with_density and not self.is_closed_form:
                 tangents = self.probes or length * element.dim
                 count = min(
                     count, _TANGENT_NUMBERS // (tangents * length * math.prod(element.point_shape))

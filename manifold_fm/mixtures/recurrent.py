@@ -12,7 +12,7 @@ from torch.nn.functional import silu
 from .._random import generator as stream_generator
 from .._random import options
 from ..fields.embeddings import Conditioning, Features, squashed
-from ..fields.layers import Dense
+from ..fields.layers import Dense, trains_in_bfloat16
 from ..fields.neighbours import Places, each, nearness, neighbour_layers
 from ..manifolds.euclidean import Euclidean
 from ..manifolds.masks import where
@@ -86,15 +86,16 @@ class ChainNetwork(nn.Module):
             return self.first.weight.new_zeros(()).expand(*mask.shape, self.width)
         h = self._dropped(embedded.expand(*mask.shape, -1))
         for layer in self.around:
-            h = self._dropped(layer(h, mask))
-        return h
+            h = layer(h, mask, self._is_mixed)
+        return self._dropped(h) if self.around else h
 
     def states(
         self, inputs: Tensor, places: Tensor, lengths: Tensor, context: Tensor, state: State | None
     ) -> tuple[Tensor, State]:
         """The (n, L, 2·width) states before some elements, and the memory after the last."""
         h = silu(each(self.first, inputs.to(context)) + self.places(places, lengths) + context)
-        remembered, state = self.memory(h, state)
+        with torch.autocast(h.device.type, torch.bfloat16, self._is_mixed, cache_enabled=False):
+            remembered, state = self.memory(h, state)
         return self._dropped(torch.cat([h, remembered], -1)), state
 
     def sight(self, outlook: Outlook, last: Tensor, ahead: Ahead) -> Tensor:
@@ -136,6 +137,11 @@ class ChainNetwork(nn.Module):
         if not len(rows):
             return y
         return y.index_copy(0, rows, mixture._draw(len(rows), generator, y.dtype, y.device))
+
+    @property
+    def _is_mixed(self) -> bool:
+        weight = self.first.weight
+        return weight.dtype == torch.float32 and trains_in_bfloat16(self, weight)
 
     def _share(self, places: Tensor, like: Tensor) -> Tensor:
         return self.shares.to(like)[self.steps.stage(places)]

@@ -3,17 +3,16 @@
 import copy
 import math
 from dataclasses import replace
-from fractions import Fraction
 from itertools import pairwise
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from .._modes import exact_arithmetic
 from .._random import options, stream
 from ..distributions import Distribution, base_given
+from ..fields.element_field import ElementField
 from ..fields.embeddings import Embedding, Labels
 from ..fields.jumps import JUMPS, Jumps
 from ..fields.multiscale import MultiScaleField
@@ -22,10 +21,13 @@ from ..flows.charted import ChartedBase
 from ..flows.flow import Flow
 from ..flows.flow_map import FlowMap
 from ..flows.model import copy_of
+from ..manifolds.chain import AnyLength
 from ..manifolds.charts import Chart, storable_mean
 from ..manifolds.shapes import flatten
 from ..mixtures.classes import Guided
+from .chains.distill import distill_elements
 from .embedding import embedding_for
+from .knots import LOOSE, SPANS, knot_times
 from .loop import Loop
 from .optimizer import default_optimizer, warm_hold_decay
 from .recipe import training_device
@@ -36,7 +38,6 @@ from .run import Run
 from .setting import learns_kernels
 from .tuning import Tuning
 
-_KNOTS = sorted({Fraction(i + side, k) for k, i in JUMPS for side in (0, 1)})
 _BATCH, _DEFAULT_STEPS, _LEARNING_RATE = 2048, 5000, 4e-3
 _PATHS_PER_STEP = 32
 # The MMD takes this many rows of a batch. Until regression has found the clusters, in about so
@@ -44,7 +45,6 @@ _PATHS_PER_STEP = 32
 _COMPARED, _REGRESSION_STEPS = 768, 750
 # The weights of the two terms beside the regression. More of either blurs the landing points.
 _DESTINATION_WEIGHT, _MMD_WEIGHT = 0.3, 0.3
-_LOOSE: dict[str, Any] = {"rtol": 1e-2, "atol": 1e-2, "method": "bosh3"}
 
 
 def distill(
@@ -63,7 +63,7 @@ def distill(
     """Learn to sample `flow` in 1 to 4 network calls, by regression on its own trajectories.
 
     `data`, of shape (n, *point_shape), and its `condition` are the rows that the flow was fitted
-    to. They set the scale and the mix of conditions, and are not trained on. The map reproduces
+    to. They set the scale and the mix of conditions and lengths, and are not trained on. The map reproduces
     the flow at the given `guidance`. The other arguments mean what they do in `fit`, and the
     default is 5,000 steps.
     """
@@ -72,13 +72,16 @@ def distill(
     worker = training_device(device or flow.device, data)
     if not flow.manifold.has_geodesics:
         raise ValueError(f"distill needs closed-form geodesics, which {flow.manifold!r} lacks.")
-    ours = isinstance(flow._unwrapped()[2], MultiScaleField) and isinstance(flow.base, Distribution)
+    field = flow._unwrapped()[2]
+    ours = isinstance(field, MultiScaleField | ElementField) and isinstance(flow.base, Distribution)
     with (
         exact_arithmetic(worker, False),
         stream(run.root, 2, users_code_on=None if ours else worker),
     ):
-        rows = Rows.of(flow.manifold, "data", flow._names, data, condition)
         moved = flow if flow.device in (None, worker) else copy_of(flow).to(worker)
+        if isinstance(flow.manifold, AnyLength):
+            return distill_elements(moved, data, condition, guidance, run, worker)
+        rows = Rows.of(flow.manifold, "data", flow._names, data, condition)
         chart, space, field, base = moved._unwrapped()
         teacher, rows = Flow(space, field, base), encoded(chart, on_cpu(flow.manifold, rows))
         teacher.condition_shape = flow.condition_shape
@@ -117,8 +120,7 @@ class _Imitation:
     ):
         self.as_given = teacher._as_given
         self.model, self.paths, self.conditions, self.batch_size = model, paths, conditions, batch
-        spans = [[_KNOTS.index(Fraction(i + side, k)) for side in (0, 1)] for k, i in JUMPS]
-        self.spans = torch.tensor(spans).to(paths.device)
+        self.spans = torch.tensor(SPANS).to(paths.device)
         self.mmd = FineMMD(model.field.space.features(paths[-1, :2048]))
 
     def examples(self, n: int) -> list[Tensor]:
@@ -179,17 +181,16 @@ def _trajectories(
         condition = rows.draw(n).condition
         given = teacher._as_given(condition)
         points = [base_given(teacher.base, given, guidance).sample(n, **options(rows.points))]
-        solve = {"condition": given, "guidance": guidance, **_LOOSE}
+        solve = {"condition": given, "guidance": guidance, **LOOSE}
         for t0, t1 in pairwise(times):
             points.append(teacher.transport(points[-1], t0, t1, **solve))
         return torch.stack(points).float(), condition
 
-    # Knots divide the distance travelled evenly, since a flow's own time can be far from even.
-    grid = torch.linspace(0, 1, 17, dtype=torch.float64)
-    pilot = follow(128, grid.tolist())[0]
-    travelled = space.distance(pilot[:-1], pilot[1:]).mean(1).cumsum(0).cpu() + 1e-9
-    way = (torch.cat([grid[:1], travelled / travelled[-1]]) + grid) / 2
-    times = np.interp([float(knot) for knot in _KNOTS], way.numpy(), grid.numpy()).tolist()
+    def stretches(times: list[float]) -> Tensor:
+        pilot = follow(128, times)[0]
+        return space.distance(pilot[:-1], pilot[1:]).mean(1)
+
+    times = knot_times(stretches)
 
     size = math.prod(space.point_shape)
     wanted = _PATHS_PER_STEP * (run.steps or 4 * _DEFAULT_STEPS)

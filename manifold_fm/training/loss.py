@@ -1,12 +1,13 @@
 """The conditional flow matching loss."""
 
-from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..fields.conditions import as_condition, as_numbers
+from ..fields.element_conditions import map_condition
 from ..manifolds.base import Manifold
 from ..manifolds.masks import as_mask, centred, filled, refuse_empty, times_for, where
 from ..manifolds.power import Power
@@ -81,7 +82,10 @@ def _masked_loss(
         t = filled(t, mask) if t.shape == mask.shape else t
         x, target, valid = path.sample(where(mask, x0, x1), x1, t)
     moves = mask if keep is None else mask & ~keep
-    x, conditions = where(moves, x, x1), [] if condition is None else [_finite(condition, mask)]
+    x = where(moves, x, x1)
+    conditions = (
+        [] if condition is None else [map_condition(partial(_finite, mask=mask), condition)]
+    )
     errors = squared_errors(element, told(field, mask=mask, keep=keep), x, t, target, *conditions)
     counts = moves if valid is None else where(valid, moves, False)
     total = (where(counts, errors, 0) * where(counts, per_row(element, weight, x), 0)).sum()
@@ -89,9 +93,7 @@ def _masked_loss(
 
 
 def _finite(condition: Any, mask: Tensor) -> Any:
-    """The condition, or a dict of them, with no NaN in the padding of one for each element."""
-    if isinstance(condition, Mapping):
-        return {name: _finite(part, mask) for name, part in condition.items()}
+    """The condition, with no NaN in the padding if it has an entry for each element."""
     condition = as_numbers(condition).to(mask.device)
     if condition.shape[: mask.ndim] != mask.shape:
         return condition

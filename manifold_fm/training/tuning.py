@@ -107,7 +107,7 @@ class Tuning:
     least_chain_batch: int = 256  # down to this.
     chain_epochs: int = 60  # More is better on simulated data, and overfits real data.
     most_chain_steps: int = 5000  # Under two minutes on two cores.
-    chain_rate: float = 5e-3  # As `learning_rate`.
+    chain_rate: float = 1e-2  # As `learning_rate`.
     chain_prior_elements: float = 10_000.0  # The weight decay is this over the elements.
     chain_dropout: float = 0.2  # More overfits less, and blurs.
     dropout_elements: float = 200_000.0  # With so many it is halved.

@@ -56,7 +56,7 @@ class ChainProblem:
         names.grows, self.dtype = False, rows.points.values.dtype
         refuse_shards(run, rows)
         self.labels = labels or labels_in(rows)
-        self.length = int(rows.lengths[0]) if (rows.lengths == rows.lengths[0]).all() else None
+        self.length = rows.common_length
         self.all_rows, size = rows, math.prod(manifold.element.point_shape)
         numbers = max(_FEWEST_NUMBERS, _NUMBERS_PER_SECOND * (run.max_seconds or math.inf))
         rows = self._exact(rows.thinned(min(_MOST_NUMBERS, numbers) // size))

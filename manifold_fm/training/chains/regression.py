@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from ..._modes import with_float64
 from ..._random import generator, options
 from ...couplings import Independent
+from ...fields.element_conditions import map_condition
 from ...fields.element_field import ElementField
 from ...flows.solve import as_taken
 from ...solvers.field import on_device, takes
@@ -49,11 +51,8 @@ class ElementRegression(Regression):
     def _loss(self, data: Any, n: int, varied: bool) -> Tensor:
         weight, batch = next(self.field.parameters()), data.draw(n)
         like = torch.empty(0, dtype=weight.dtype, device=with_float64(weight.device))
-        x1, mask, condition = (
-            batch.points.to(like),
-            batch.mask.to(like.device),
-            _moved(batch.condition, like),
-        )
+        x1, mask = batch.points.to(like), batch.mask.to(like.device)
+        condition = map_condition(partial(as_taken, points=like), batch.condition)
         with torch.no_grad():
             x0 = self.base.sample(len(mask), mask=mask, **options(like))  # type: ignore[call-arg]
         t, keep = torch.rand(len(mask), **options(like)), None
@@ -70,12 +69,6 @@ class ElementRegression(Regression):
             return cfm_loss(
                 field, self.path, x0, x1, t, condition, weight=scale, mask=mask, keep=keep
             )
-
-
-def _moved(condition: Any, like: Tensor) -> Any:
-    if isinstance(condition, dict):
-        return {name: as_taken(part, like) for name, part in condition.items()}
-    return None if condition is None else as_taken(condition, like)
 
 
 def _kept(mask: Tensor) -> Tensor:

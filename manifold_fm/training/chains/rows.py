@@ -110,6 +110,11 @@ class Chains:
         """The number of elements in all."""
         return int(self.lengths.sum())
 
+    @property
+    def common_length(self) -> int | None:
+        """The length of all rows, if they have one."""
+        return int(self.lengths[0]) if (self.lengths == self.lengths[0]).all() else None
+
     @cached_property
     def mean_length(self) -> float:
         """That of a row that is drawn by weight."""
