@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 DATA ?= data
 
-.PHONY: demo test lint wheel benchmark-ordinary benchmark-density benchmark-conditional benchmark-speed
+.PHONY: demo test lint wheel benchmark-ordinary benchmark-density benchmark-conditional benchmark-chains benchmark-speed
 
 demo: .venv/examples
 	$(BIN)/python examples/sphere.py
@@ -30,6 +30,9 @@ benchmark-density: .venv/benchmark
 
 benchmark-conditional: .venv/benchmark
 	$(BIN)/python benchmarks/conditional.py --data $(DATA)
+
+benchmark-chains: .venv/benchmark
+	$(BIN)/python benchmarks/chains.py --data $(DATA)
 
 benchmark-speed: .venv/benchmark
 	$(INSTALL) --no-deps torchcfm==1.0.7

@@ -51,7 +51,7 @@ class Gaussian(Distribution):
         )
         return (root.mT @ root).to(self.dtype)
 
-    def log_prob(self, x: Any) -> Tensor:
+    def log_prob(self, x: Any) -> Tensor:  # type: ignore[override]
         """log N(x; μ, Σ), of shape (...)."""
         x, coordinates, variances = self._standardise(x)
         terms = coordinates.square() / variances

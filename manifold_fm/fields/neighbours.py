@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import embedding, layer_norm, pad, silu
 
-from ..manifolds.masks import masked_mean, where
+from ..manifolds.masks import masked_mean
 from .layers import Dense
 
 # The first so many places have a vector of their own, as the joints of a skeleton need.
@@ -58,11 +58,11 @@ class NeighbourLayer(nn.Module):
         self.pooled = Dense(width, width) if pools else None
 
     def forward(self, h: Tensor, mask: Tensor, bfloat16: bool = False) -> Tensor:
-        """(n, L, width) to the same."""
+        """(n, L, width) to the same. The padding must be finite."""
         unit = layer_norm(h, h.shape[-1:])
         mixed = each(self.inner, unit, bfloat16)
         if self.spacing:
-            own, before, after = where(mask, mixed, 0).chunk(3, -1)
+            own, before, after = (mixed * mask[..., None].to(mixed)).chunk(3, -1)
             mixed = (
                 own + from_neighbour(before, -self.spacing) + from_neighbour(after, self.spacing)
             )

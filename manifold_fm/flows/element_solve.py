@@ -183,14 +183,14 @@ class ElementSolve(Solve):
         """Padded rows of `space` moved from t0 to t1, and the integral of the divergence."""
         if self.field_is_zero and (self.is_closed_form or not torch.is_grad_enabled()):
             return z, z.new_zeros(len(z))
-        space, per_row = sized(self.space, z), {"mask": chunk.mask, "keep": chunk.keep}
+        space, per_row = sized(self.space, z), {"mask": chunk.mask}
+        per_row |= {} if chunk.keep is None else {"keep": chunk.keep}
         if self.probes is not None:
             per_row["signs"] = rademacher(space, z, self.probes, self.generator)
         is_dict = isinstance(chunk.condition, Mapping)
         parts = (
             chunk.condition if is_dict else {} if chunk.condition is None else {"": chunk.condition}
         )
-        per_row = {name: part for name, part in per_row.items() if part is not None}
         field = on_device(self.field, self.flow.device)
 
         def dynamics(z: Tensor, t: Tensor, *rows: Tensor) -> tuple[Tensor, Tensor | None]:

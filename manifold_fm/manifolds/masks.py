@@ -53,9 +53,9 @@ def filled(x: Tensor, mask: Tensor) -> Tensor:
 
 
 def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
-    """The (..., 1, k) mean of each row's real (..., L, k) values."""
+    """The (..., 1, k) mean of each row's real (..., L, k) values. The others must be finite."""
     count = mask.sum(-1).clamp_min(1)[..., None, None]
-    return where(mask, values, 0).sum(-2, keepdim=True) / count
+    return mask[..., None, :].to(values) @ values / count
 
 
 def centred(manifold: Manifold, x: Tensor, mask: Tensor, keep: Tensor | None = None) -> Tensor:

@@ -163,9 +163,9 @@ class _GivenRows(Distribution):
         with exact_arithmetic(CPU, wants_gradient(None, self.encoded)):
             return super().sample(n, **options)
 
-    def log_prob(self, x: Any) -> Tensor:
+    def log_prob(self, x: Any, **options: Any) -> Tensor:
         with exact_arithmetic(CPU, wants_gradient(None, self.encoded, x)):
-            return super().log_prob(x)
+            return super().log_prob(x, **options)
 
     def _rows(self, n: int) -> Tensor:
         if len(self.encoded) not in (1, n):

@@ -36,17 +36,14 @@ class Offsets:
     centre: Tensor
 
     def outlook(self, before: Tensor, last: Tensor, places: Tensor) -> Outlook:
-        """The past is the last offset, the last element's features, and its change."""
-        element = self.space.element
-        origins, earlier = (
-            where((places > back) & (self.view != "absolute"), x, self.centre.to(x))
-            for back, x in enumerate((last, before))
-        )
-        offset = self.offset(Outlook(places - 1, earlier, places), last)[0]
-        past = [offset if self.view == "absolute" else where(places > 1, offset, 0)]
+        """The past is an earlier element's offset, the last element's features, and its change."""
+        element, centre = self.space.element, self.centre.to(last).expand_as(last)
+        before, is_absolute = where(places > 1, before, last), self.view == "absolute"
+        outlook = Outlook(places, centre if is_absolute else where(places > 0, last, centre), last)
+        # The step back is in the axes of the next step, as the last step itself is not.
+        past = [self.offset(outlook, last if is_absolute else before)[0]]
         past += [] if self.space.rigid else [element.features(last)]
-        past.append(seen_from(element, where(places > 1, before, last), last))
-        return Outlook(places, origins, torch.cat(past, 1))
+        return outlook._replace(past=torch.cat([*past, seen_from(element, before, last)], 1))
 
     def along(self, z: Tensor, places: Tensor) -> Outlook:
         """The outlooks of all elements of some rows, which come one after another."""

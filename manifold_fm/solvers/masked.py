@@ -17,7 +17,9 @@ def restricted(manifold: Manifold, field: Field, mask: Tensor, keep: Tensor | No
     field, moves = told(field, mask=mask, keep=keep), mask if keep is None else mask & ~keep
 
     def velocity(x: Tensor, t: Tensor, *condition: Any) -> Tensor:
-        v = evaluate(manifold, field, x, t, *condition)
+        v = where(moves, evaluate(manifold, field, x, t, *condition), 0)
+        if not isinstance(manifold, AnyLength) or not manifold.is_centred:
+            return v
         free = centred(manifold, v, mask)
         return where(moves, free if keep is None else where(keep.any(-1), v, free), 0)
 

@@ -109,8 +109,9 @@ class Tuning:
     most_chain_steps: int = 5000  # Under two minutes on two cores.
     chain_rate: float = 1e-2  # As `learning_rate`.
     chain_prior_elements: float = 10_000.0  # The weight decay is this over the elements.
-    chain_dropout: float = 0.2  # More overfits less, and blurs.
-    dropout_elements: float = 200_000.0  # With so many it is halved.
+    dropout_per_nat: float = 4.0  # By which training rows lead, a dimension. More acts sooner,
+    most_dropout: float = 0.2  # and more overfits less, and blurs.
+    most_guide_steps: int = 2000  # More fill in gaps with fewer particles.
     element_width: int = 96  # Of the flow's field.
     element_layers: int = 5  # They reach 31 places along a chain.
     element_epochs: int = 400  # The same for the flow, which sees new noise each time.

@@ -141,12 +141,11 @@ def test_a_time_for_each_element_and_a_schedule_for_each_factor():
         mfm.GeodesicPath(ANGLES, schedules)
 
 
-@pytest.mark.parametrize(
-    ("solver", "error"), [({}, 4e-3), ({"method": "euler", "steps": 10}, 4e-4)]
-)
-def test_a_field_that_predicts_the_endpoint_arrives_there(solver, error):
+@pytest.mark.parametrize("solver", [{}, {"method": "euler", "steps": 10}])
+def test_a_field_that_predicts_the_endpoint_arrives_there(solver):
     space = mfm.Chain(mfm.SO3())
     x0, x1 = torch.stack(random_rows(mfm.SO3(), [3] * 4)).chunk(2)
     field = mfm.EndpointField(lambda x, t: 2 * x1, path := mfm.GeodesicPath(space))
     assert mfm.cfm_loss(field, path, x0, x1, 0.9 * torch.rand(2, 3).double()) < 1e-6
-    assert mfm.SO3().distance(mfm.integrate(space, field, x0, **solver), x1).max() < error
+    left = mfm.SO3().distance(mfm.integrate(space, field, x0, **solver), x1)
+    assert (left <= 1.01e-3 * mfm.SO3().distance(x0, x1)).all()  # The share that the docs state.

@@ -89,10 +89,11 @@ def test_a_trained_density_on_two_elements_integrates_to_one(kind, keep, element
         mfm.Tuning(element_width=24, element_layers=1, chain_batch=512),
     )
     flow = mfm.fit(rows, kind(element), keep=keep, steps=80, tuning=tuning, **QUIET)
-    count = 200 if flow.history["kept"] == "mixture" else 44
+    count = 200 if flow.history["kept"] == "mixture" else 90
     axis = (torch.arange(count) + 0.5) * math.tau / count - math.pi
     grid = torch.cartesian_prod(axis, axis)
     masses = flow.log_prob(grid[..., None], rtol=1e-3, atol=1e-3).exp() * (math.tau / count) ** 2
     assert masses.sum() == pytest.approx(1, abs=0.01)
-    spread = flow.sample(2000, length=2, rtol=1e-2, atol=1e-2).diff(dim=1).cos().mean()
-    assert spread == pytest.approx(masses @ grid.diff().cos()[:, 0], abs=0.02) and spread > 0.8
+    cosine = flow.sample(2000, length=2, rtol=1e-2, atol=1e-2).diff(dim=1).cos().mean().item()
+    assert cosine == pytest.approx(float(masses @ grid.diff().cos()[:, 0]), abs=0.02)
+    assert cosine > 0.8

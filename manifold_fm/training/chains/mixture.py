@@ -1,6 +1,9 @@
 """Training a chain's mixture."""
 
 import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import cast
 
 import torch
 
@@ -14,13 +17,19 @@ from ...mixtures.recurrent import ChainNetwork
 from ..conditional.candidates import LEAST_SHARE
 from ..loop import Callback, Loop
 from ..optimizer import warm_hold_decay
-from .likelihood import ChainLikelihood, Prepared
+from ..run import Run
+from .likelihood import ChainLikelihood, GuideLikelihood, Prepared
 from .problem import ChainProblem
 from .steps import choose_steps
 
 # With fewer different rows, pieces of them are held out, and not whole ones.
 _FEWEST_ROWS, _FEWEST_PIECES, _SHORTEST_PIECE = 20, 40, 4
-_MOST_HELD_ELEMENTS = 30_000
+_MOST_HELD_ELEMENTS, _OWN_ELEMENTS = 30_000, 15_000
+# Validation takes pieces so many times as long, as `log_prob` takes whole rows.
+_JUDGED_PIECES = 4
+_UNFITTED_VALIDATIONS = 3
+# The guide's share of the mixture's steps, and of the time.
+_GUIDE_STEPS, _GUIDE_SHARE, _MOST_GUIDE_SECONDS = 0.4, 0.15, 40.0
 _MOST_COMPONENTS = 16
 # The background has half of the mass where there are about twice so many rows for each dimension.
 _ROWS_PER_DIM = 5.0
@@ -36,47 +45,93 @@ def has_mixture(problem: ChainProblem) -> bool:
 
 
 def fit_mixture(problem: ChainProblem, device: torch.device, callback: Callback | None) -> Flow:
-    """The mixture, as the base of a flow whose field is 0."""
+    """The mixture, as the base of a flow whose field is 0. Its guide is trained after it."""
     parts, run, tuning = problem.parts, problem.run, problem.parts.tuning
-    flow = problem.adopt(_untrained(problem) if parts.init is None else copy_of(parts.init)).to(
-        device
-    )
-    assert isinstance(flow.base, ChainMixture)
-    network, rows, held = flow.base.network, problem.rows, problem.validation
-    if held is None:
-        rows, held = rows.split(_FEWEST_ROWS)
-    data = judged = Prepared(network, rows)
-    longest = tuning.piece_length
-    if held is None:
-        pieces = data.rows.pieces(min(longest, max(_SHORTEST_PIECE, rows.size // _FEWEST_PIECES)))
-        pieces, held = pieces.split(2)
-    else:
-        judged = Prepared(network, held.thinned(_MOST_HELD_ELEMENTS))
-        pieces, held = data.rows.pieces(longest), judged.rows.pieces(4 * longest)
-
-    elements = min(
-        tuning.chain_batch, max(tuning.least_chain_batch, pieces.size // tuning.chain_batches)
-    )
-    batch = parts.batch_size or math.ceil(elements / pieces.mean_length)
+    flow = problem.adopt(_untrained(problem) if parts.init is None else copy_of(parts.init))
+    network = cast(ChainMixture, flow.to(device).base).network
+    data, held = _split(problem, network)
+    pieces = data.rows
+    elements = max(tuning.least_chain_batch, pieces.size // tuning.chain_batches)
+    batch = parts.batch_size or math.ceil(min(tuning.chain_batch, elements) / pieces.mean_length)
     if run.steps is None:
         steps = max(tuning.least_final_steps, tuning.chain_epochs * len(pieces) / batch)
         most = tuning.most_chain_steps * (1 if run.max_seconds is None else tuning.extra_draws)
         run.steps = int(min(steps, most))
-    network.dropout = tuning.chain_dropout / (1 + pieces.size / tuning.dropout_elements)
-    objective = ChainLikelihood(network, data, pieces, batch, tuning)
+    rate = tuning.chain_rate * (1 if parts.init is None else tuning.init_learning_rate)
+
+    def loop_for(objective: ChainLikelihood, run: Run) -> Loop:
+        loop = Loop(flow, objective, run, objective.optimizer(rate), warm_hold_decay)
+        loop.trained, loop.users_code = objective, problem.runs_users_code
+        loop.score, loop.patience = held and objective.scorer(held), tuning.final_patience
+        return loop
+
     with exact_arithmetic(device, True):
-        optimizer = objective.optimizer()
-        for group in optimizer.param_groups if parts.init else ():
-            group["lr"] *= tuning.init_learning_rate
-        loop = Loop(flow, objective, run, optimizer, warm_hold_decay, trained=objective)
-        loop.score = None if held is None else objective.scorer(judged, held)
-        loop.patience, loop.callback = tuning.final_patience, callback
-        loop.users_code = problem.runs_users_code
-        loop.identity = "" if run.checkpoint is None else f"{rows.identity()}{tuning}"
+        loop = loop_for(objective := ChainLikelihood(network, data, batch, tuning), run)
+        loop.identity = "" if run.checkpoint is None else f"{problem.rows.identity()}{tuning}"
+        loop.score = loop.score and _Dropout(objective, loop.score, run)
+        loop.callback = callback
+        run.reserve = min(_GUIDE_SHARE * (run.max_seconds or 0), _MOST_GUIDE_SECONDS)
         loop()
-    network.dropout = 0.0
-    flow.history |= {"stalled": 0, "kept": "mixture"}
+        history, network.dropout, run.reserve = flow.history, 0.0, 0.0
+        if "interrupted" not in history:
+            steps = _GUIDE_STEPS * max(history["step"], default=0)
+            stage = run.stage(0, math.ceil(min(steps, tuning.most_guide_steps)), 0.95)
+            stage.checkpoint, stage.saved, stage.title, stage.fewest_steps = None, None, "guide ", 0
+            loop_for(GuideLikelihood(network, data, batch, tuning), stage)()
+        flow.history = history | {"stalled": 0, "kept": "mixture"}
+    if run.saved is not None:
+        run.write_checkpoint(flow, run.saved)
     return flow
+
+
+@dataclass
+class _Dropout:
+    """A validation score that also sets the dropout, by how far the training rows score better.
+
+    Dropout blurs a law that the past nearly fixes, so none is used until the network overfits.
+    """
+
+    objective: ChainLikelihood
+    score: Callable[[], float]
+    run: Run
+
+    def __post_init__(self) -> None:
+        data, saved = self.objective.data, self.run.saved or {}
+        self.own = self.objective.scorer(replace(data, rows=data.rows.thinned(_OWN_ELEMENTS)))
+        self.run.notes = {"gaps": list(saved.get("gaps", []))}
+        self._set()
+
+    def __call__(self) -> float:
+        score = self.score()
+        self.run.notes["gaps"].append(score - self.own())
+        self._set()
+        return score
+
+    def _set(self) -> None:
+        network, tuning, gaps = (
+            self.objective.network,
+            self.objective.tuning,
+            self.run.notes["gaps"],
+        )
+        # Rows that are easier than others stay so, which the first validations show.
+        excess = gaps[-1] - gaps[:_UNFITTED_VALIDATIONS][-1] if gaps else 0
+        wanted = tuning.dropout_per_nat * excess / network.law.space.dim
+        network.dropout = min(tuning.most_dropout, max(0, wanted))
+
+
+def _split(problem: ChainProblem, network: ChainNetwork) -> tuple[Prepared, Prepared | None]:
+    """Pieces of rows to train on, and to validate on."""
+    rows, held, longest = problem.rows, problem.validation, problem.parts.tuning.piece_length
+    if held is None:
+        rows, held = rows.split(_FEWEST_ROWS)
+    data = Prepared.of(network, rows)
+    if held is None:
+        length = min(longest, max(_SHORTEST_PIECE, rows.size // _FEWEST_PIECES))
+        rows, held = data.rows.pieces(length).split(2)
+        return replace(data, rows=rows), held and replace(data, rows=held)
+    judged = Prepared.of(network, held.thinned(_MOST_HELD_ELEMENTS))
+    whole = judged.rows.pieces(_JUDGED_PIECES * longest)
+    return replace(data, rows=data.rows.pieces(longest)), replace(judged, rows=whole)
 
 
 def _untrained(problem: ChainProblem) -> Flow:
@@ -92,5 +147,4 @@ def _untrained(problem: ChainProblem) -> Flow:
     field = ElementField(
         problem.manifold, None, 1, 0, False, length=problem.length, needs_recipe=True
     )
-    flow = Flow(problem.manifold, field, ChainMixture(problem.manifold, problem.chart, network))
-    return flow
+    return Flow(problem.manifold, field, ChainMixture(problem.manifold, problem.chart, network))

@@ -79,9 +79,8 @@ def plan_elements(problem: ChainProblem, device: torch.device) -> Recipe:
     steps *= 1 if problem.run.max_seconds is None else tuning.extra_draws
     rate = tuning.learning_rate if is_ours else tuning.own_learning_rate
     rate *= 1 if init is None else tuning.init_learning_rate
-    rows, held = (
-        part and replace(part, equal_lengths=not takes(field, "mask")) for part in (rows, held)
-    )
+    rows = replace(rows, equal_lengths=not takes(field, "mask"))
+    held = held and replace(held, equal_lengths=rows.equal_lengths)
     return Recipe(
         chart=problem.chart,
         base=base,

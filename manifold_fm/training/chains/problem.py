@@ -123,7 +123,7 @@ class ChainProblem:
             raise ValueError(
                 f"chart must be one of the element {element!r}, and none under rigid motion."
             )
-        return inner and ElementChart(self.manifold, inner)
+        return None if inner is None else ElementChart(self.manifold, inner)
 
 
 def refuse_shards(run: Run, rows: Chains) -> None:

@@ -61,7 +61,7 @@ class ElementRegression(Regression):
             keep = _kept(mask)
         elif varied and chance > 1 - _UNCONDITIONAL_SHARE and isinstance(self.field, ElementField):
             condition = None
-        scale = 1 / (data.mean_length if isinstance(data, Chains) else 1)
+        scale: Any = 1 / (data.mean_length if isinstance(data, Chains) else 1)
         scale = scale * self.loss_weight(t) if self.loss_weight else scale
         field = on_device(self.field, weight.device)
         torch.clear_autocast_cache()

@@ -63,6 +63,7 @@ class Chains:
         data: Any,
         condition: Any = None,
         weights: Any = None,
+        *,
         labels: Mapping[str, Tensor] | None = None,
         has_encoder: bool = False,
     ) -> Chains:
@@ -236,5 +237,8 @@ class Chains:
 
     @cached_property
     def _choosers(self) -> dict[int | None, Rows]:
-        groups = {None: torch.arange(len(self)), **self._groups}
+        groups: dict[int | None, Tensor] = {
+            None: torch.arange(len(self)),
+        }
+        groups.update(self._groups.items())
         return {key: Rows(rows, weights=self.weights[rows]) for key, rows in groups.items()}

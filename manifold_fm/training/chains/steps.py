@@ -22,6 +22,8 @@ _CLEAR_LEAD = 0.15
 # The first elements get scales of their own from so many rows more than they have dimensions.
 _FEWEST_ROWS = 20
 _ROWS_PER_REGRESSOR = 5
+# Rows are near if they could lie in one of so many modes, which so many anchors show.
+_MODES, _ANCHORS = 16, 128
 # Of the data's spread, times 10⁷: elements that never vary are taken to vary this much.
 _LEAST_SPREAD = 100.0
 
@@ -68,8 +70,7 @@ def _candidates(offsets: Offsets, z: Tensor, places: Tensor, firsts: Tensor) -> 
             near &= is_near(regressors)
             trend = _ridge(regressors[near], u[near])
             errors = u - regressors @ trend
-        root = error_root(errors, least)
-        root = root.diag() if root.ndim == 1 else root
+        root = _local_root(errors, least)
         trend[0] += root @ dither(trend[0]) / len(u)
         return trend, root
 
@@ -88,6 +89,29 @@ def _candidates(offsets: Offsets, z: Tensor, places: Tensor, firsts: Tensor) -> 
     yield steps(first, step)
     if (places > 1).sum() >= _ROWS_PER_REGRESSOR * (1 + len(mean)):
         yield steps(first, step, fitted(u[later], outlook.past[later]))
+
+
+def _local_root(errors: Tensor, spread: float) -> Tensor:
+    """A triangular root that removes only the correlations which hold between near rows.
+
+    Those between modes are the network's to explain, and it would first have to undo their removal.
+    """
+
+    def root_of(rows: Tensor) -> Tensor:
+        root = error_root(rows, spread)
+        return root.diag() if root.ndim == 1 else root
+
+    scaled = errors / root_of(errors).norm(dim=1)
+    anchors = slice(None, None, max(1, len(errors) // _ANCHORS))
+    ranks = torch.cdist(scaled, scaled[anchors]).kthvalue(1 + len(scaled[anchors]) // _MODES, 1)
+    slopes = (
+        root_of(errors - errors[anchors][ranks.indices])
+        if len(errors) > 4 * _MODES
+        else root_of(errors)
+    )
+    slopes = slopes / slopes.diagonal()
+    rest = torch.linalg.solve_triangular(slopes, errors.T, upper=False).T
+    return slopes * root_of(rest).norm(dim=1)
 
 
 def _ridge(regressors: Tensor, targets: Tensor) -> Tensor:
