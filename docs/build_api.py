@@ -12,10 +12,10 @@ PAGE = Path(__file__).with_name("api.md")
 TASKS = {
     "Fit, sample and score": "fit Flow distill FlowMap",
     "Choose a space": "Euclidean Sphere Torus Hyperboloid PoincareBall SO3 SPD Simplex Product "
-    "Power Mesh from_geomstats",
+    "Power Chain Cloud Mesh from_geomstats",
     "Judge a model": "metrics plots",
-    "Vary the recipe": "make_recipe Recipe Tuning MultiScaleField Progress",
-    "Train in your own way": "Trainer cfm_loss",
+    "Vary the recipe": "make_recipe Recipe Tuning MultiScaleField ElementField Progress",
+    "Train in your own way": "Trainer cfm_loss EndpointField",
     "Choose a path": "GeodesicPath PremetricPath BlurPath GaussianPath schedules",
     "Choose a base or a coupling": "Standard Uniform WrappedNormal Independent Paired "
     "OptimalTransport EntropicTransport",

@@ -21,7 +21,7 @@ _FEW_ROWS = 20
 
 
 def learn_columns(condition: Any, lengths: Tensor, has_encoder: bool = False) -> list[Column]:
-    """The parts of a condition for rows of these lengths. A part that matches them is per element."""
+    """The parts of a condition for rows of these lengths. One that has them is per element."""
     columns = []
     for key, values in _parts(condition).items():
         name, names = _title(key), ConditionNames()

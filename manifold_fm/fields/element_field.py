@@ -13,7 +13,8 @@ from ..manifolds.noise import some_points
 from ..manifolds.rigid import in_frame, is_body, rotation_and_position, seen_from, turned
 from ..manifolds.shapes import batch_shape, flatten, per_point
 from ..schedules import NoiseSchedule, Straight
-from .embeddings import squashed
+from .element_conditions import map_condition
+from .embeddings import Conditioning, squashed
 from .layers import Dense, trains_in_bfloat16
 from .neighbours import Places, each, from_neighbour, neighbour_layers
 
@@ -106,6 +107,10 @@ class ElementField(nn.Module):
         if self.places is not None:
             h = h + self.places(mask.cumsum(1) - 1, mask.sum(1, keepdim=True).clamp_min(1))
         if condition is not None and self.encoder is not None:
+            if not isinstance(self.encoder, Conditioning):  # That keeps float64's digits.
+                condition = map_condition(
+                    lambda c: c.to(h) if c.is_floating_point() else c, condition
+                )
             h = h + where(mask, self.encoder(condition).view(len(h), -1, self.width), 0)
         h = silu(h)
         if self.messages is not None:

@@ -174,6 +174,10 @@ def run_encoder(encoder: nn.Module, condition: Tensor, columns: Sequence[Column]
     def taken(values: Tensor, is_whole: bool) -> Tensor:
         return values.to(like.device, torch.long if is_whole else like.dtype, copy=True)
 
+    for column, at in () if torch.compiler.is_compiling() else places(columns):
+        if column.kind == "integer":
+            problem = "is no whole number, as the encoder was trained on. Train it on floats."
+            refuse_rows((condition[:, at] % 1).any(1), f"condition[{column.name!r}]", problem)
     given: Any = {
         c.name: taken(condition[:, at].reshape(n, *c.shape), c.kind in ("label", "integer"))
         for c, at in places(columns)
@@ -216,7 +220,12 @@ class Conditioning(nn.Module):
         total: Any = 0
         for name, each, reader in zip(self.names, self.per_element, self.readers, strict=True):
             part = parts[name]
-            rows = part.reshape(-1, *(() if isinstance(reader, Labels) else reader.shape))
+            is_labels = isinstance(reader, Labels)
+            rows = (
+                part.flatten().to(reader.table.device)
+                if is_labels
+                else part.reshape(-1, *reader.shape)
+            )
             out = reader(rows, (len(rows),))[0]
             total = total + out.view(len(part), part.shape[1] if each else 1, -1)
         return total

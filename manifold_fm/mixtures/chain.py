@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._modes import evaluating
+from .._modes import evaluating, with_float64
 from ..distributions import Distribution
 from ..manifolds.chain import AnyLength, ElementChart
 from ..manifolds.masks import centred, where
@@ -55,7 +55,7 @@ class GivenChains(Distribution):
 
     def __init__(self, law: ChainMixture, condition: Any):
         self.manifold, self.chart, self.network = law.manifold, law.chart, law.network
-        self.condition, self.device = condition, law.network.first.weight.device
+        self.condition, self.device = condition, with_float64(law.network.first.weight.device)
 
     def fill(
         self,

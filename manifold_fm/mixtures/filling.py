@@ -94,8 +94,8 @@ class Filling:
         if broken.any():
             warnings.warn(
                 f"In {int(broken.sum())} of {n} rows, no filling that was drawn joins the kept "
-                "elements as the data does. Pass more `particles`, or check that they can be joined.",
-                stacklevel=2,
+                "elements as the data does. Pass more `particles`, or check that some filling can.",
+                stacklevel=6,
             )
         if known is None or not space.rigid:
             return z

@@ -39,7 +39,7 @@ class Ahead(NamedTuple):
 
 
 class ChainNetwork(nn.Module):
-    """p(y_i | y_1 … y_i−1, c) for the coordinates y of `steps`: an LSTM, and a mixture on its state.
+    """p(y_i | y_1 … y_i−1, c) for the coordinates y of `steps`: a mixture on an LSTM's state.
 
     Convolutions read a condition on both sides of an element. A `guide` is a second mixture, which
     also sees the next element that is to be kept. Each mixture has a wide background, with one of
@@ -86,14 +86,15 @@ class ChainNetwork(nn.Module):
             return self.first.weight.new_zeros(()).expand(*mask.shape, self.width)
         h = self._dropped(embedded.expand(*mask.shape, -1))
         for layer in self.around:
-            h = layer(h, mask, self._is_mixed)
+            h = layer(h, mask.to(h.device), self._is_mixed)
         return self._dropped(h) if self.around else h
 
     def states(
         self, inputs: Tensor, places: Tensor, lengths: Tensor, context: Tensor, state: State | None
     ) -> tuple[Tensor, State]:
         """The (n, L, 2·width) states before some elements, and the memory after the last."""
-        h = silu(each(self.first, inputs.to(context)) + self.places(places, lengths) + context)
+        where_in_row = self.places(places.to(context.device), lengths.to(context.device))
+        h = silu(each(self.first, inputs.to(context)) + where_in_row + context)
         with torch.autocast(h.device.type, torch.bfloat16, self._is_mixed, cache_enabled=False):
             remembered, state = self.memory(h, state)
         return self._dropped(torch.cat([h, remembered], -1)), state
@@ -131,7 +132,7 @@ class ChainNetwork(nn.Module):
         self, mixture: AutoregressiveMixture, states: Tensor, places: Tensor, generator: Generator
     ) -> Tensor:
         """Float64 coordinates, one row for each state."""
-        centres = states.new_zeros(len(states), mixture.space.dim, dtype=torch.float64)
+        centres = places.new_zeros(len(states), mixture.space.dim, dtype=torch.float64)
         y = mixture._points(mixture.embedding.summarise(states), centres, generator)
         rows = (noise_like(y[:, 0], torch.rand, generator) < self._share(places, y)).nonzero()[:, 0]
         if not len(rows):

@@ -63,9 +63,9 @@ def distill(
     """Learn to sample `flow` in 1 to 4 network calls, by regression on its own trajectories.
 
     `data`, of shape (n, *point_shape), and its `condition` are the rows that the flow was fitted
-    to. They set the scale and the mix of conditions and lengths, and are not trained on. The map reproduces
-    the flow at the given `guidance`. The other arguments mean what they do in `fit`, and the
-    default is 5,000 steps.
+    to. They set the scale and the mix of conditions and lengths, and are not trained on. The map
+    reproduces the flow at the given `guidance`. The other arguments mean what they do in `fit`,
+    and the default is 5,000 steps.
     """
     steps = _DEFAULT_STEPS if steps is None and max_seconds is None else steps
     run = Run(steps, max_seconds, seed, progress, distributed=distributed)

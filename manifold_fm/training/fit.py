@@ -38,9 +38,9 @@ _LEAST_NETWORK_SECONDS, _LEAST_TRAINING_SECONDS = 3.0, 1.5
 # Nor can it catch up with a conditional mixture in less.
 _LEAST_RIVAL_SECONDS = 15.0
 _NO_MIXTURE = (
-    "There is no mixture with your own field, base, path, coupling or source, on a cloud, on a product with a "
-    "mesh, or under features or on a chain of a space that normal coordinates do not cover. Leave out "
-    "keep='mixture'."
+    "There is no mixture with your own field, base, path, coupling or source, on a cloud, or on a "
+    "product with a mesh. Under features and on chains, normal coordinates must cover the space. "
+    "Leave out keep='mixture'."
 )
 
 
@@ -89,8 +89,8 @@ def fit(
         validation: Rows that tune the smoothing and the stop, and are never trained on. Pass
             whole groups if neighbouring rows are nearly equal. By default `data` is split.
         condition, validation_condition: Labels, (n,), as integers or text; features, (n, ...); or
-            a DataFrame or dict whose columns are any of those. Rows of elements may also have one for
-            each element.
+            a DataFrame or dict whose columns are any of those. A chain or a cloud may also have
+            one for each element.
         weights: One weight of 0 or more per row. A row of weight k counts as k copies of it.
         steps: The number of training steps. By default it follows the data.
         max_simulations: The most rows that a simulator is asked for, set-up included.

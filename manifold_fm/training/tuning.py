@@ -106,7 +106,7 @@ class Tuning:
     chain_batches: int = 40  # In an epoch at least, so small data takes smaller ones,
     least_chain_batch: int = 256  # down to this.
     chain_epochs: int = 60  # More is better on simulated data, and overfits real data.
-    most_chain_steps: int = 5000  # Under two minutes on two cores.
+    most_chain_steps: int = 3000  # About a minute.
     chain_rate: float = 1e-2  # As `learning_rate`.
     chain_prior_elements: float = 10_000.0  # The weight decay is this over the elements.
     dropout_per_nat: float = 4.0  # By which training rows lead, a dimension. More acts sooner,
@@ -114,7 +114,8 @@ class Tuning:
     most_guide_steps: int = 2000  # More fill in gaps with fewer particles.
     element_width: int = 96  # Of the flow's field.
     element_layers: int = 5  # They reach 31 places along a chain.
-    element_epochs: int = 400  # The same for the flow, which sees new noise each time.
+    element_epochs: int = 400  # More than the mixture's, since each brings new noise.
+    most_element_steps: int = 5000  # A few minutes.
     element_last_noise: float = 0.02  # Of the finest spread. Lower spreads training thin.
     most_paired: int = 64  # Larger clouds get no network for each pair, which costs L².
 

@@ -6,7 +6,9 @@ import pytest
 import torch
 from chains import ANGLES, POSES, pad, random_field, random_rows
 from common import QUIET
+from meshes import icosphere
 from scipy.spatial.transform import Rotation
+from scipy.stats import ks_2samp
 from spaces import SPACES
 from torch.testing import assert_close
 
@@ -59,7 +61,7 @@ def test_a_fitted_row_depends_on_no_padding_and_no_batch(model):
     among = torch.stack(model.sample(4000, condition=tokens[:2] * 2000)[::2])
     plain = model.sample(2000, condition=tokens[0])
     for other in (padded, among):
-        assert_close(torch.std_mean(other, 0), torch.std_mean(plain, 0), atol=0.02, rtol=0)
+        assert ks_2samp(other, plain, method="asymp").pvalue.min() > 1e-4
 
 
 def test_rows_as_users_hold_them_score_alike(model):
@@ -301,3 +303,18 @@ def test_bad_requests_are_refused_by_row(model):
         mfm.Flow(mfm.Torus(2), lambda x, t: x).sample(3, length=2)
     with pytest.raises(ValueError, match="points of one shape"):
         flow.mode()
+
+
+def test_a_flow_on_a_chain_is_guided():
+    kinds = torch.arange(1000) % 2
+    x = kinds[:, None, None] + torch.randn(1000, 2, 1)
+    flow = mfm.fit(x, LINE, condition=kinds, keep="flow", steps=300, tuning=SMALL, **QUIET)
+    means = [flow.sample(1000, condition=1, guidance=w, steps=8).mean().item() for w in (0, 1, 3)]
+    assert means[:2] == pytest.approx([0.5, 1], abs=0.2) and means[2] > 1.3
+
+
+def test_elements_may_lie_on_a_mesh():
+    mesh = icosphere(1)
+    flow = mfm.fit(mesh.random_uniform(90).view(30, 3, 3), mfm.Chain(mesh), **QUICK)
+    x = flow.sample(2, steps=2)
+    assert mesh.contains(x).all() and flow.log_prob(x, steps=2).isfinite().all()

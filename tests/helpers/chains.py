@@ -25,7 +25,7 @@ def basins(n, length):
 
 
 def forward_backward(x, seen):
-    """The log density of the `seen` elements of (n, L, 2) rows, and the (n, L, 4) states' chances."""
+    """The log density of the `seen` elements of (n, L, 2) rows, and each state's chance."""
     fits = BASINS.log_prob(x[..., None, :].double()).sum(-1).exp().where(seen[:, None], 1)
     ahead, behind = [START * fits[:, 0]], [torch.ones_like(fits[:, 0])]
     for i in range(1, x.shape[1]):

@@ -77,7 +77,19 @@ class Constructors(TorchFunctionMode):
             return args[0].inner.new_tensor(*args[1:], **kwargs).to(DEVICE)
         if function in (torch.tensor, torch.as_tensor) and kwargs.get("device") == DEVICE:
             return function(*args, **kwargs | {"device": None}).to(DEVICE)
+        if function is torch.lstm and isinstance(args[0], Placed):
+            return lstm(*args[:3])
         return function(*args, **kwargs)
+
+
+def lstm(x, state, weights):
+    """One layer, from plain operations. The fused kernel exists only on real devices."""
+    (h, c), outputs = (part[0] for part in state), []
+    for step in x.unbind(1):
+        i, f, g, o = (step @ weights[0].T + h @ weights[1].T + weights[2] + weights[3]).chunk(4, 1)
+        c = f.sigmoid() * c + i.sigmoid() * g.tanh()
+        outputs.append(h := o.sigmoid() * c.tanh())
+    return torch.stack(outputs, 1), h[None], c[None]
 
 
 cpu_generator = torch.Generator

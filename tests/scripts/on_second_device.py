@@ -12,6 +12,7 @@ from second_device import DEVICE, Constructors, Kernels  # isort: skip
 QUICK = {"steps": 2, "seed": 0, "progress": False}
 torch.manual_seed(0)
 sphere, poses = mfm.Sphere(2), mfm.Product(mfm.SO3(), mfm.Hyperboloid(2))
+frames = mfm.Product(mfm.SO3(), mfm.Euclidean(3))
 labels, features = torch.arange(60) % 2, torch.randn(60, 2)
 
 
@@ -48,6 +49,18 @@ with Constructors(), Kernels():
             if space is sphere:
                 fast = mfm.distill(flow, x, condition=condition, device=DEVICE, **QUICK)
                 assert fast.to(DEVICE).sample(2, condition=1).device == DEVICE
+        rows = [frames.project(torch.randn(2 + i % 3, 12)).to(DEVICE) for i in range(24)]
+        tokens = [torch.arange(len(row)).to(DEVICE) % 2 for row in rows]
+        for keep in ("best", "flow"):
+            chain, given = mfm.Chain(frames, rigid=True), {"condition": tokens[2], "steps": 1}
+            flow = mfm.fit(rows, chain, condition=tokens, keep=keep, batch_size=4, **QUICK)
+            there = flow.to(DEVICE).log_prob(rows[2], **given)
+            filled = flow.sample(
+                2, known=rows[2], keep=[True, False, True, False], particles=2, **given
+            )
+            assert there.device == filled.device == DEVICE
+            here = flow.cpu().log_prob(rows[2].cpu(), **given)
+            torch.testing.assert_close(there.cpu(), here, atol=1e-3, rtol=1e-3)
         x = mfm.PoincareBall(2).project(0.3 * torch.rand(60, 2))
         flow = mfm.Flow(
             mfm.PoincareBall(2), MLP(2), mfm.WrappedNormal(mfm.PoincareBall(2), x[0], 1.0)

@@ -278,3 +278,19 @@ def test_a_bad_encoder_is_refused(options, message):
     x, c = observed(50)
     with pytest.raises(ValueError, match=message):
         mfm.fit(x, LINE, **{"condition": c, "steps": 1} | options)
+
+
+def test_a_fraction_is_never_cut_to_the_whole_numbers_of_training():
+    class Reader(torch.nn.Linear):
+        def forward(self, table):
+            return super().forward(torch.stack([table["month"].float(), table["depth"]], 1))
+
+    x, whole = torch.randn(200, 1), torch.randint(9, (200, 2))
+    table = {"month": whole[:, 0], "depth": torch.randn(200)}
+    flow = mfm.fit(x, mfm.Euclidean(1), condition=table, encoder=Reader(2, 3), steps=2, **QUIET)
+    with pytest.raises(ValueError, match="month.*no whole number"):
+        flow.sample(1, condition={"month": 4.5, "depth": 0.0})
+
+    held = {"validation": x[:120], "validation_condition": whole[:120] + 0.5}
+    recipe = mfm.make_recipe(x, mfm.Euclidean(1), condition=whole, steps=1, **held)
+    assert (recipe.validation.draw(50).condition % 1 == 0.5).all()

@@ -61,6 +61,7 @@ class ChainLikelihood(nn.Module):
         super().__init__()
         self.network, self.data, self.tuning = network, data, tuning
         self.batch_size, self.count = batch_size, data.rows.size
+        self.like = data.y.new_empty(0, dtype=torch.float64)  # Features keep their digits.
         self.log_noise = nn.Parameter(torch.full_like(self.law.head, FIRST_LOG_NOISE))
 
     @property
@@ -79,7 +80,7 @@ class ChainLikelihood(nn.Module):
 
     def loss(self, *examples: Tensor) -> Tensor:
         """The variational bound for one element."""
-        batch = self.data.rows.choose(len(examples[0])).padded(self.data.y)
+        batch = self.data.rows.choose(len(examples[0])).padded(self.like)
         inputs, counts = self._inputs(self.data, batch)
         head, cost = noisy_head(self.law.head, self.log_noise)
         total, y = self.tuning.head_penalty * cost / self.count, self.data.y[batch.points[counts]]
@@ -94,7 +95,7 @@ class ChainLikelihood(nn.Module):
         rows, batches = data.rows, data.rows.batches(_SCORED_ELEMENTS)
 
         def total(part: Chains) -> float:
-            batch = part.padded(data.y)
+            batch = part.padded(self.like)
             inputs, counts = self._inputs(data, batch)
             if not len(index := batch.points[counts]):
                 return 0.0

@@ -24,7 +24,7 @@ from .steps import choose_steps
 
 # With fewer different rows, pieces of them are held out, and not whole ones.
 _FEWEST_ROWS, _FEWEST_PIECES, _SHORTEST_PIECE = 20, 40, 4
-_MOST_HELD_ELEMENTS, _OWN_ELEMENTS = 30_000, 15_000
+_MOST_JUDGED, _JUDGED_PER_SECOND = 30_000, 1000
 # Validation takes pieces so many times as long, as `log_prob` takes whole rows.
 _JUDGED_PIECES = 4
 _UNFITTED_VALIDATIONS = 3
@@ -36,7 +36,7 @@ _ROWS_PER_DIM = 5.0
 
 
 def has_mixture(problem: ChainProblem) -> bool:
-    """Whether the rows are in order, normal coordinates cover an element, and no part is the user's."""
+    """Whether rows have an order, normal coordinates cover an element, and all parts are ours."""
     parts, element = problem.parts, problem.space.element
     if parts.init is not None:
         return isinstance(parts.init.base, ChainMixture)
@@ -62,7 +62,10 @@ def fit_mixture(problem: ChainProblem, device: torch.device, callback: Callback 
     def loop_for(objective: ChainLikelihood, run: Run) -> Loop:
         loop = Loop(flow, objective, run, objective.optimizer(rate), warm_hold_decay)
         loop.trained, loop.users_code = objective, problem.runs_users_code
-        loop.score, loop.patience = held and objective.scorer(held), tuning.final_patience
+        loop.score, loop.patience = (
+            None if held is None else objective.scorer(held),
+            tuning.final_patience,
+        )
         return loop
 
     with exact_arithmetic(device, True):
@@ -73,7 +76,7 @@ def fit_mixture(problem: ChainProblem, device: torch.device, callback: Callback 
         run.reserve = min(_GUIDE_SHARE * (run.max_seconds or 0), _MOST_GUIDE_SECONDS)
         loop()
         history, network.dropout, run.reserve = flow.history, 0.0, 0.0
-        if "interrupted" not in history:
+        if "interrupted" not in history and run.ranks.agree(run.seconds_left > 0):
             steps = _GUIDE_STEPS * max(history["step"], default=0)
             stage = run.stage(0, math.ceil(min(steps, tuning.most_guide_steps)), 0.95)
             stage.checkpoint, stage.saved, stage.title, stage.fewest_steps = None, None, "guide ", 0
@@ -97,7 +100,9 @@ class _Dropout:
 
     def __post_init__(self) -> None:
         data, saved = self.objective.data, self.run.saved or {}
-        self.own = self.objective.scorer(replace(data, rows=data.rows.thinned(_OWN_ELEMENTS)))
+        self.own = self.objective.scorer(
+            replace(data, rows=data.rows.thinned(_judged(self.run) / 2))
+        )
         self.run.notes = {"gaps": list(saved.get("gaps", []))}
         self._set()
 
@@ -119,6 +124,11 @@ class _Dropout:
         network.dropout = min(tuning.most_dropout, max(0, wanted))
 
 
+def _judged(run: Run) -> float:
+    """How many elements a validation may take."""
+    return min(_MOST_JUDGED, _JUDGED_PER_SECOND * (run.max_seconds or math.inf))
+
+
 def _split(problem: ChainProblem, network: ChainNetwork) -> tuple[Prepared, Prepared | None]:
     """Pieces of rows to train on, and to validate on."""
     rows, held, longest = problem.rows, problem.validation, problem.parts.tuning.piece_length
@@ -128,8 +138,8 @@ def _split(problem: ChainProblem, network: ChainNetwork) -> tuple[Prepared, Prep
     if held is None:
         length = min(longest, max(_SHORTEST_PIECE, rows.size // _FEWEST_PIECES))
         rows, held = data.rows.pieces(length).split(2)
-        return replace(data, rows=rows), held and replace(data, rows=held)
-    judged = Prepared.of(network, held.thinned(_MOST_HELD_ELEMENTS))
+        return replace(data, rows=rows), None if held is None else replace(data, rows=held)
+    judged = Prepared.of(network, held.thinned(_judged(problem.run)))
     whole = judged.rows.pieces(_JUDGED_PIECES * longest)
     return replace(data, rows=data.rows.pieces(longest)), replace(judged, rows=whole)
 

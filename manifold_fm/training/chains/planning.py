@@ -74,7 +74,8 @@ def plan_elements(problem: ChainProblem, device: torch.device) -> Recipe:
 
     batch = parts.batch_size or math.ceil(tuning.chain_batch / rows.mean_length)
     steps = min(
-        tuning.most_chain_steps, max(tuning.least_steps, tuning.element_epochs * len(rows) / batch)
+        tuning.most_element_steps,
+        max(tuning.least_steps, tuning.element_epochs * len(rows) / batch),
     )
     steps *= 1 if problem.run.max_seconds is None else tuning.extra_draws
     rate = tuning.learning_rate if is_ours else tuning.own_learning_rate

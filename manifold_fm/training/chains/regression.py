@@ -13,6 +13,7 @@ from ..._random import generator, options
 from ...couplings import Independent
 from ...fields.element_conditions import map_condition
 from ...fields.element_field import ElementField
+from ...flows.charted import dtype_taken
 from ...flows.solve import as_taken
 from ...solvers.field import on_device, takes
 from ..loss import cfm_loss
@@ -52,7 +53,9 @@ class ElementRegression(Regression):
         weight, batch = next(self.field.parameters()), data.draw(n)
         like = torch.empty(0, dtype=weight.dtype, device=with_float64(weight.device))
         x1, mask = batch.points.to(like), batch.mask.to(like.device)
-        condition = map_condition(partial(as_taken, points=like), batch.condition)
+        condition = map_condition(
+            partial(as_taken, points=like.to(dtype_taken(self.field, like.dtype))), batch.condition
+        )
         with torch.no_grad():
             x0 = self.base.sample(len(mask), mask=mask, **options(like))  # type: ignore[call-arg]
         t, keep = torch.rand(len(mask), **options(like)), None

@@ -22,6 +22,8 @@ _CLEAR_LEAD = 0.15
 # The first elements get scales of their own from so many rows more than they have dimensions.
 _FEWEST_ROWS = 20
 _ROWS_PER_REGRESSOR = 5
+# The chart has unit scale, so a feature that varies by less is constant.
+_ROUNDING = 1e-9
 # Rows are near if they could lie in one of so many modes, which so many anchors show.
 _MODES, _ANCHORS = 16, 128
 # Of the data's spread, times 10⁷: elements that never vary are taken to vary this much.
@@ -55,7 +57,7 @@ def _candidates(offsets: Offsets, z: Tensor, places: Tensor, firsts: Tensor) -> 
     later = places > min(1, int(places.max()) - 1)
     low, mean, high = outlook.past[later].quantile(z.new_tensor([0.05, 0.5, 0.95]), 0)
     spread = (high - low) / 3.3
-    spread = spread.where(spread > 1e-6 * spread.max(), 1.0)
+    spread = spread.where(spread > _ROUNDING, 1.0)
     absolute = unwrap(element, offsets.centre, z)[0]
     least = _LEAST_SPREAD * (float(absolute.norm(dim=1).median()) or 1.0)
 
@@ -101,14 +103,14 @@ def _local_root(errors: Tensor, spread: float) -> Tensor:
         root = error_root(rows, spread)
         return root.diag() if root.ndim == 1 else root
 
-    scaled = errors / root_of(errors).norm(dim=1)
-    anchors = slice(None, None, max(1, len(errors) // _ANCHORS))
-    ranks = torch.cdist(scaled, scaled[anchors]).kthvalue(1 + len(scaled[anchors]) // _MODES, 1)
-    slopes = (
-        root_of(errors - errors[anchors][ranks.indices])
-        if len(errors) > 4 * _MODES
-        else root_of(errors)
+    some = errors[permutation(len(errors))[: _ANCHORS * max(_MODES, errors.shape[1])]]
+    scaled = some / root_of(errors).norm(dim=1)
+    near = (
+        torch.cdist(scaled, scaled[:_ANCHORS])
+        .kthvalue(1 + len(some[:_ANCHORS]) // _MODES, 1)
+        .indices
     )
+    slopes = root_of(some - some[near] if len(some) > 4 * _MODES else some)
     slopes = slopes / slopes.diagonal()
     rest = torch.linalg.solve_triangular(slopes, errors.T, upper=False).T
     return slopes * root_of(rest).norm(dim=1)
@@ -122,7 +124,7 @@ def _ridge(regressors: Tensor, targets: Tensor) -> Tensor:
 
 
 def _entropy(steps: Steps, z: Tensor, places: Tensor) -> float:
-    """That of a later element, up to a constant, by nearest neighbours (Kozachenko and Leonenko)."""
+    """That of a later element, up to a constant, by Kozachenko and Leonenko's estimate."""
     y, stretch = steps.encode(steps.offsets.along(z, places), z)
     later = (places > min(1, int(places.max()) - 1)).nonzero()[:, 0]
     later = later[:: max(1, len(later) // _ENTROPY_ELEMENTS)]

@@ -48,6 +48,9 @@ def _like_training_rows(tidy: Tidy, validation: Rows) -> Rows:
         if rows.labels is not None:
             unseen = ~torch.isin(condition.flatten(), rows.labels)
             refuse_rows(unseen, "validation_condition", "is a label that no training row has.")
-        validation = replace(validation, condition=condition.to(rows.condition))
+        cast = condition.to(rows.condition)
+        # Training features may be whole numbers by chance, and must not round these.
+        is_cut = not cast.is_floating_point() and (cast != condition).any()
+        validation = replace(validation, condition=condition if is_cut else cast)
     held = tidy.alike(validation.distinct()).shuffled()
     return replace(held, weights=held.mass * (rows.mass.mean() / held.mass.mean()))
