@@ -160,10 +160,9 @@ def _spelled(values: Any, lengths: Tensor | None = None) -> Any:
         return list(values)
     if not _are_texts(values):
         return values
-    are_letters = all(len(value) == 1 for value in values) and (
-        lengths is None or (lengths > 1).any()
-    )
-    return values if are_letters else [list(value) for value in values]
+    may_be_one_row = lengths is None or (lengths > 1).any()
+    is_one_row = may_be_one_row and all(len(value) == 1 for value in values)
+    return values if is_one_row else [list(value) for value in values]
 
 
 def _is_per_element(values: Any, lengths: Tensor, name: str, has_encoder: bool) -> bool:
@@ -179,9 +178,8 @@ def _is_per_element(values: Any, lengths: Tensor, name: str, has_encoder: bool) 
     excess = sizes - lengths
     if axes == 1:
         # Text is a sequence if its length follows the row's, or if no two rows share it.
-        follows = (lengths != lengths[0]).any() and (
-            excess == excess.median()
-        ).double().mean() > 0.5
+        is_usual = excess == excess.median()
+        follows = (lengths != lengths[0]).any() and is_usual.double().mean() > 0.5
         is_unique = len(set(values)) >= max(_FEW_ROWS, 0.9 * len(lengths))
         if not (follows or is_unique or not excess.any() and (lengths > 1).any()):
             return False

@@ -60,7 +60,7 @@ class ElementField(nn.Module):
         element = manifold.element
         with torch.device("cpu"):
             features = element.features(some_points(element)).shape[1]
-        neighbours = (len(_OFFSETS) + 2) * manifold.is_ordered
+        neighbours = len(_OFFSETS) + 2 if manifold.is_ordered else 2
         self.first = Dense((1 + neighbours) * features + 2 * len(_SNR_FREQUENCIES) + 4, width)
         self.places = Places(width) if manifold.is_ordered else None
         self.messages = _Messages(features, width) if pairs and not manifold.is_ordered else None
@@ -141,6 +141,10 @@ class ElementField(nn.Module):
             near = where(exists, near, 0)
             # On a smooth curve, neighbours differ by little more than the noise.
             views += [near.flatten(2), near[:, :, :2].flatten(2) * log_snr.exp()[..., None]]
+        else:
+            # A cloud may be small beside the range of its places.
+            apart = views[0] - masked_mean(views[0], mask)
+            views += [apart, apart * log_snr.exp()[..., None]]
         phases = log_snr[..., None] * x.new_tensor(_SNR_FREQUENCIES)
         sparseness = mask.sum(1, keepdim=True).clamp_min(1).to(x).rsqrt().expand_as(log_snr)
         numbers = log_snr / self.schedule.last, log_snr > self.schedule.switch, kept, sparseness

@@ -41,8 +41,8 @@ from .charted import dtype_taken
 from .model import conditions_taken, refuse_mismatch
 from .solve import Solve
 
-# In a chunk: the elements, the numbers of all their tangents, and longest row over shortest.
-_ELEMENTS, _TANGENT_NUMBERS, _LENGTH_RATIO = 2**14, 2**22, 1.5
+# In a chunk: the elements, their pairs, the numbers of all tangents, and longest row over shortest.
+_ELEMENTS, _PAIRS, _TANGENT_NUMBERS, _LENGTH_RATIO = 2**14, 2**18, 2**22, 1.5
 # Drawing element by element holds one state for each particle, whatever the length.
 _PARTICLES, _DRAWN_ELEMENTS = 2**12, 2**18
 
@@ -156,10 +156,8 @@ class ElementSolve(Solve):
             lengths, values, points = given.lengths, given.values, []
             flags = None if keep is None else read_flags(keep, lengths, "keep")
             conditions = self._conditions(condition, len(given), lengths, real)[0]
-            request, device = (
-                _Request(lengths, real, flags, conditions),
-                with_float64(flow.device or values.device),
-            )
+            request = _Request(lengths, real, flags, conditions)
+            device = with_float64(flow.device or values.device)
             like = torch.empty(0, dtype=dtype_taken(self.field, values.dtype), device=device)
             log_probs = values.new_empty(len(given))
             with exact_arithmetic(device, torch.is_grad_enabled()):
@@ -188,9 +186,8 @@ class ElementSolve(Solve):
         if self.probes is not None:
             per_row["signs"] = rademacher(space, z, self.probes, self.generator)
         is_dict = isinstance(chunk.condition, Mapping)
-        parts = (
-            chunk.condition if is_dict else {} if chunk.condition is None else {"": chunk.condition}
-        )
+        parts = chunk.condition if is_dict else {"": chunk.condition}
+        parts = {name: part for name, part in parts.items() if part is not None}
         field = on_device(self.field, self.flow.device)
 
         def dynamics(z: Tensor, t: Tensor, *rows: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -263,7 +260,7 @@ class ElementSolve(Solve):
                     count, _TANGENT_NUMBERS // (tangents * length * math.prod(element.point_shape))
                 )
             if isinstance(self.field, ElementField) and self.field.messages is not None:
-                count = min(count, 16 * _ELEMENTS // length**2)
+                count = min(count, _PAIRS // length**2)
             stop = min(stop, start + max(1, scale * count))
             yield order[start:stop]
             start = stop
@@ -282,12 +279,10 @@ class ElementSolve(Solve):
     ) -> tuple[Conditions, Tensor | None]:
         columns, field = self.flow._names.columns, self.field
         encoder = field.encoder if isinstance(field, ElementField) else None
-        encoder = self.base.network.encoder if isinstance(self.base, ChainMixture) else encoder
-        needs, accepts = (
-            (encoder is not None,) * 2
-            if isinstance(self.base, ChainMixture)
-            else takes_condition(field)
-        )
+        needs, accepts = takes_condition(field)
+        if isinstance(self.base, ChainMixture):
+            encoder = self.base.network.encoder
+            needs = accepts = encoder is not None
         refuse_mismatch(condition, needs or bool(columns), accepts, self.guidance)
         if condition is None:
             return {}, lengths

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._inputs import as_tensor, refuse_rows
 from .base import Manifold
-from .chain import AnyLength
+from .chain import AnyLength, element_of
 from .power import Power
 from .rigid import rotation_and_position, shifted
 from .shapes import batch_shape, per_row
@@ -77,5 +77,5 @@ def is_per_element(manifold: Manifold, t: Tensor | float, x: Tensor) -> bool:
 
 def times_for(manifold: Manifold, t: Tensor | float, x: Tensor) -> Tensor:
     """t as a field gets it: one for each point, or else one for each element."""
-    space = manifold.manifold if is_per_element(manifold, t, x) else manifold  # type: ignore[attr-defined]
+    space = element_of(manifold) if is_per_element(manifold, t, x) else manifold
     return per_row(space, t, x).expand(batch_shape(space, x))

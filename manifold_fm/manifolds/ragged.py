@@ -90,10 +90,8 @@ class Ragged:
 
     def places(self) -> tuple[Tensor, Tensor]:
         """(n, L) places in `values`, which repeat a row's last, and the mask of the real ones."""
-        steps, lengths = (
-            torch.arange(int(self.lengths.max()) if len(self) else 1),
-            self.lengths[:, None],
-        )
+        steps = torch.arange(int(self.lengths.max()) if len(self) else 1)
+        lengths = self.lengths[:, None]
         return self.starts[:, None] + steps.minimum(lengths - 1), steps < lengths
 
     def padded(self) -> Tensor:

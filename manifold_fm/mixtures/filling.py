@@ -69,9 +69,7 @@ class Filling:
                 broken = broken | misses & guided[rows, i - 1] & (i > 0)
             before, last = last, steps.decode(outlook, y)
             if space.rigid and i == 0:
-                turns = SO3().random_uniform(
-                    len(y), generator=self.generator, dtype=y.dtype, device=self._source(y)
-                )
+                turns = self._uniform_rotations(len(y))
                 y, last = torch.zeros_like(y), turned(space.element, last, turns.to(device))
             points.append(last)
             if known is not None:
@@ -86,11 +84,7 @@ class Filling:
                 rows, before, last, y, broken = (p[chosen] for p in (rows, before, last, y, broken))
                 state, parents[i] = (state[0][:, chosen], state[1][:, chosen]), chosen
 
-        lineage = torch.arange(n, device=device)
-        for i in reversed(range(length)):
-            lineage = parents[i][lineage] if i in parents else lineage
-            points[i] = points[i][lineage]
-        z = torch.stack(points, 1)
+        z = _traced(points, parents)
         if broken.any():
             warnings.warn(
                 f"In {int(broken.sum())} of {n} rows, no filling that was drawn joins the kept "
@@ -150,5 +144,16 @@ class Filling:
         )
         return chosen.flatten(), where(~draws, log_weights[:, :count], 0).flatten()
 
-    def _source(self, like: Tensor) -> torch.device:
-        return like.device if self.generator is None else self.generator.device
+    def _uniform_rotations(self, n: int) -> Tensor:
+        device = self.real.device if self.generator is None else self.generator.device
+        return SO3().random_uniform(n, generator=self.generator, dtype=torch.float64, device=device)
+
+
+def _traced(points: list[Tensor], parents: dict[int, Tensor]) -> Tensor:
+    """The whole row of each last particle, through the `parents` that it had at some places."""
+    lineage, row = None, []
+    for i in reversed(range(len(points))):
+        if i in parents:
+            lineage = parents[i] if lineage is None else parents[i][lineage]
+        row.append(points[i] if lineage is None else points[i][lineage])
+    return torch.stack(row[::-1], 1)

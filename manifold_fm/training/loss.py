@@ -83,21 +83,24 @@ def _masked_loss(
         x, target, valid = path.sample(where(mask, x0, x1), x1, t)
     moves = mask if keep is None else mask & ~keep
     x = where(moves, x, x1)
-    conditions = (
-        [] if condition is None else [map_condition(partial(_finite, mask=mask), condition)]
-    )
+    batch = None if element is manifold else batch_shape(manifold, x)
+    condition = map_condition(partial(_unpadded, mask=mask, batch=batch), condition)
+    conditions = [] if condition is None else [condition]
     errors = squared_errors(element, told(field, mask=mask, keep=keep), x, t, target, *conditions)
     counts = moves if valid is None else where(valid, moves, False)
     total = (where(counts, errors, 0) * where(counts, per_row(element, weight, x), 0)).sum()
-    return total / (counts.sum() if element is manifold else batch_shape(manifold, x).numel())
+    return total / (counts.sum() if batch is None else batch.numel())
 
 
-def _finite(condition: Any, mask: Tensor) -> Any:
-    """The condition, with no NaN in the padding if it has an entry for each element."""
+def _unpadded(condition: Any, mask: Tensor, batch: torch.Size | None) -> Tensor:
+    """The condition for each row, with no NaN in the padding if each element has an entry."""
     condition = as_numbers(condition).to(mask.device)
-    if condition.shape[: mask.ndim] != mask.shape:
+    if condition.shape[: mask.ndim] == mask.shape:
+        condition = where(mask, condition, condition.nan_to_num(0, 0, 0))
+    if batch is None:
         return condition
-    return where(mask, condition, condition.nan_to_num(0, 0, 0))
+    rows = as_condition(condition, batch)
+    return rows.reshape((*batch, *rows.shape[1:]))
 
 
 def squared_errors(

@@ -116,7 +116,7 @@ class Tuning:
     element_layers: int = 5  # They reach 31 places along a chain.
     element_epochs: int = 400  # More than the mixture's, since each brings new noise.
     most_element_steps: int = 5000  # A few minutes.
-    element_last_noise: float = 0.02  # Of the finest spread. Lower spreads training thin.
+    element_last_noise: float = 0.02  # Of the finest step or gap. Lower spreads training thin.
     most_paired: int = 64  # Larger clouds get no network for each pair, which costs L².
 
     # The optimiser

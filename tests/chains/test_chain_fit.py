@@ -318,3 +318,12 @@ def test_elements_may_lie_on_a_mesh():
     flow = mfm.fit(mesh.random_uniform(90).view(30, 3, 3), mfm.Chain(mesh), **QUICK)
     x = flow.sample(2, steps=2)
     assert mesh.contains(x).all() and flow.log_prob(x, steps=2).isfinite().all()
+
+
+def test_small_clouds_in_a_wide_space_with_a_stray_code_keep_their_size():
+    x = 30 * torch.randn(2000, 1, 1) + torch.randn(2000, 4, 1)
+    x[0, 0] = 1e7
+    flow = mfm.fit(x, mfm.Cloud(mfm.Euclidean(1)), steps=500, tuning=SMALL, **QUIET)
+    samples = flow.sample(500, steps=24)
+    assert samples.std(1).median() == pytest.approx(x.std(1).median().item(), rel=0.2)
+    assert samples.mean(1).std() == pytest.approx(30, rel=0.15)

@@ -95,7 +95,7 @@ def test_a_flow_learns_to_fill_in():
     x = torch.randn(3000, 1, 1) + 0.2 * torch.randn(3000, 3, 1)
     tuning = mfm.Tuning(element_width=32, element_layers=1)
     flow = mfm.fit(
-        x, mfm.Cloud(mfm.Euclidean(1)), steps=400, batch_size=128, tuning=tuning, **QUIET
+        x, mfm.Cloud(mfm.Euclidean(1)), steps=1000, batch_size=128, tuning=tuning, **QUIET
     )
     filled = flow.sample(500, known=torch.ones(3, 1), keep=[True, False, True], steps=16)[:, 1]
     assert filled.mean() == pytest.approx(50 / 51, abs=0.1)

@@ -28,7 +28,7 @@ from ..loop import Loop
 from ..optimizer import default_optimizer, warm_hold_decay
 from ..run import Run
 from ..tuning import Tuning
-from .problem import conditioning_for
+from .planning import default_field
 from .rows import Chains
 
 _LEARNING_RATE = 4e-3
@@ -80,9 +80,7 @@ def _student(solve: ElementSolve, rows: Chains) -> ElementField:
     """A field that moves nothing yet, with the teacher's hidden layers if it has such."""
     teacher, space = solve.field, cast(AnyLength, solve.space)
     if not isinstance(teacher, ElementField):
-        width, longest = Tuning.element_width, int(rows.lengths.max())
-        sizes = width, Tuning.element_layers, longest <= Tuning.most_paired
-        return ElementField(space, conditioning_for(rows, width), *sizes, length=rows.common_length)
+        return default_field(space, rows, Tuning())
     student = copy.deepcopy(teacher, {id(teacher.manifold): teacher.manifold}).requires_grad_()
     student.schedule, student.length = Straight(3.0), rows.common_length
     for weights in student.last.parameters():

@@ -19,7 +19,7 @@ from ..loop import Callback, Loop
 from ..optimizer import warm_hold_decay
 from ..run import Run
 from .likelihood import ChainLikelihood, GuideLikelihood, Prepared
-from .problem import ChainProblem
+from .problem import ChainProblem, conditioning_for
 from .steps import choose_steps
 
 # With fewer different rows, pieces of them are held out, and not whole ones.
@@ -153,8 +153,15 @@ def _untrained(problem: ChainProblem) -> Flow:
         _MOST_COMPONENTS, tuning.mixed_components / dim, rows.size / tuning.rows_per_component
     )
     sizes = tuning.chain_width, max(2, int(supported)), tuning.chain_head_width
-    network = ChainNetwork(steps, problem.conditioning(tuning.chain_width), shares, *sizes)
+    reader = conditioning_for(problem.all_rows, tuning.chain_width, problem.parts.encoder)
+    network = ChainNetwork(steps, reader, shares, *sizes)
     field = ElementField(
-        problem.manifold, None, 1, 0, False, length=problem.length, needs_recipe=True
+        problem.manifold,
+        None,
+        1,
+        0,
+        False,
+        length=problem.all_rows.common_length,
+        needs_recipe=True,
     )
     return Flow(problem.manifold, field, ChainMixture(problem.manifold, problem.chart, network))

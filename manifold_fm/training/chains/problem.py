@@ -32,17 +32,17 @@ _MOST_NUMBERS, _NUMBERS_PER_SECOND, _FEWEST_NUMBERS = 2**24, 100_000, 50_000
 
 
 class ChainProblem:
-    """The float64 `rows` and any `validation` rows, on the `space` of the `chart`."""
+    """The float64 `rows` and any `validation` rows, on the `space` of the `chart`.
+
+    `all_rows` are those that were given, of which the budget may allow only some.
+    """
 
     def __init__(self, manifold: AnyLength, parts: Parts, run: Run, *given: tuple[Any, ...]):
         (data, validation, source), init = given, parts.init
-        absent = {
-            "source": source[0],
-            "coupling": parts.coupling,
-            "max_simulations": parts.max_simulations,
-        }
-        for name in (name for name, value in absent.items() if value is not None):
-            raise ValueError(f"`{name}` needs points of one shape, and not {manifold!r}.")
+        if any(part is not None for part in (source[0], parts.coupling, parts.max_simulations)):
+            raise ValueError(
+                f"source, coupling and max_simulations need points of one shape, not {manifold!r}."
+            )
         if parts.network is not None:
             raise ValueError(f"On {manifold!r}, pass your own module as `field`, not as `network`.")
         parts.refuse_other_space(manifold)
@@ -54,9 +54,8 @@ class ChainProblem:
             manifold, "data", names, *data, labels=labels, has_encoder=parts.encoder is not None
         )
         names.grows, self.dtype = False, rows.points.values.dtype
-        refuse_shards(run, rows)
-        self.labels = labels or labels_in(rows)
-        self.length = rows.common_length
+        _refuse_shards(run, rows)
+        labels = labels or _labels_in(rows)
         self.all_rows, size = rows, math.prod(manifold.element.point_shape)
         numbers = max(_FEWEST_NUMBERS, _NUMBERS_PER_SECOND * (run.max_seconds or math.inf))
         rows = self._exact(rows.thinned(min(_MOST_NUMBERS, numbers) // size))
@@ -72,7 +71,7 @@ class ChainProblem:
         self.space = manifold if self.chart is None else self.chart.space
         self.rows, self.validation = self._charted(rows), None
         if validation[0] is not None:
-            held = Chains.of(manifold, "validation", names, *validation, labels=self.labels)
+            held = Chains.of(manifold, "validation", names, *validation, labels=labels)
             self.validation = self._charted(self._exact(held.thinned(numbers // size / 4)))
 
     @property
@@ -82,10 +81,6 @@ class ChainProblem:
         return any(
             p is not None for p in (parts.init, parts.field, parts.encoder, parts.base, parts.path)
         )
-
-    def conditioning(self, width: int) -> Conditioning | None:
-        """A new reader of the rows' conditions."""
-        return conditioning_for(self.all_rows, width, self.parts.encoder)
 
     def adopt(self, flow: Flow) -> Flow:
         """The flow, told of this data's dtype and conditions."""
@@ -98,10 +93,8 @@ class ChainProblem:
         rows, space = rows.packed(), self.manifold
         points = on_cpu(space.element, Rows(rows.points.values)).points
         if space.is_centred:
-            row, positions = (
-                torch.repeat_interleave(rows.lengths),
-                rotation_and_position(space.element, points)[1],
-            )
+            row = torch.repeat_interleave(rows.lengths)
+            positions = rotation_and_position(space.element, points)[1]
             sums = positions.new_zeros(len(rows), 3).index_add(0, row, positions)
             points = shifted(space.element, points, -(sums / rows.lengths[:, None])[row])
         return rows.holding(points)
@@ -126,7 +119,7 @@ class ChainProblem:
         return None if inner is None else ElementChart(self.manifold, inner)
 
 
-def refuse_shards(run: Run, rows: Chains) -> None:
+def _refuse_shards(run: Run, rows: Chains) -> None:
     """Under `torchrun`, every process must set up the same model."""
     if run.ranks.size > 1 and len(set(run.ranks.gather(rows.identity()))) > 1:
         raise ValueError(
@@ -134,7 +127,7 @@ def refuse_shards(run: Run, rows: Chains) -> None:
         )
 
 
-def labels_in(rows: Chains) -> dict[str, Tensor]:
+def _labels_in(rows: Chains) -> dict[str, Tensor]:
     """The values of each part of the condition that is a label."""
     parts = {name: _entries(part) for name, part in rows.conditions.items()}
     return {name: part.unique() for name, part in parts.items() if are_labels(part)}
@@ -147,15 +140,9 @@ def conditioning_for(
     parts = [Rows(_entries(part), _entries(part)) for part in rows.conditions.values()]
     if encoder is not None and sum(part.has_features for part in parts) != 1:
         raise ValueError("An `encoder` needs a `condition` with exactly one part of features.")
-    readers: Any = [
-        embedding_for(
-            part[permutation(len(part))[:_MOST_SURVEYED]] if part.has_features else part,
-            (),
-            encoder,
-            width,
-        )
-        for part in parts
-    ]
+    # Features are only surveyed, but every label must be known.
+    parts = [p.shuffled()[:_MOST_SURVEYED] if p.has_features else p for p in parts]
+    readers: Any = [embedding_for(part, (), encoder, width) for part in parts]
     per_element = [isinstance(part, Ragged) for part in rows.conditions.values()]
     return Conditioning(list(rows.conditions), per_element, readers) if parts else None
 

@@ -26,7 +26,7 @@ _ROWS_PER_REGRESSOR = 5
 _ROUNDING = 1e-9
 # Rows are near if they could lie in one of so many modes, which so many anchors show.
 _MODES, _ANCHORS = 16, 128
-# Of the data's spread, times 10⁷: elements that never vary are taken to vary this much.
+# An element that never varies, as a common start, gets this many times the usual finest scale.
 _LEAST_SPREAD = 100.0
 
 
@@ -105,11 +105,8 @@ def _local_root(errors: Tensor, spread: float) -> Tensor:
 
     some = errors[permutation(len(errors))[: _ANCHORS * max(_MODES, errors.shape[1])]]
     scaled = some / root_of(errors).norm(dim=1)
-    near = (
-        torch.cdist(scaled, scaled[:_ANCHORS])
-        .kthvalue(1 + len(some[:_ANCHORS]) // _MODES, 1)
-        .indices
-    )
+    gaps = torch.cdist(scaled, scaled[:_ANCHORS])
+    near = gaps.kthvalue(1 + gaps.shape[1] // _MODES).indices
     slopes = root_of(some - some[near] if len(some) > 4 * _MODES else some)
     slopes = slopes / slopes.diagonal()
     rest = torch.linalg.solve_triangular(slopes, errors.T, upper=False).T
