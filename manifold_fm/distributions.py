@@ -15,7 +15,7 @@ from .manifolds.base import Manifold
 from .manifolds.chain import AnyLength, element_of
 from .manifolds.masks import centred, where
 from .manifolds.noise import has_standard, random_standard, standard_log_prob
-from .manifolds.ragged import read_lengths, read_rows
+from .manifolds.ragged import mask_of, read_lengths, read_rows
 from .manifolds.rigid import unit_of_position
 from .manifolds.shapes import batch_shape, per_point
 
@@ -76,7 +76,7 @@ class Distribution:
         if mask is not None or isinstance(self.manifold, AnyLength):
             rows, real = read_rows(self.manifold, x, mask, "x")
             x, home = rows.padded(), with_float64(rows.values.device)
-            mask = rows.places()[1] & (True if real is None else real.padded().cpu())
+            mask = mask_of(rows.lengths, real)
             logs = self._log_prob_rows(x.to(home), mask.to(home)).to(x.device)
             return logs if rows.batch is None else logs.view(rows.batch)
         points = self.manifold.as_points(x, "x")
@@ -134,9 +134,7 @@ def _mask_for(manifold: Manifold, n: int, length: Any, mask: Any) -> Tensor:
         raise ValueError(
             f"Pass `length`, or a `mask`, to say how long the rows of {manifold!r} are."
         )
-    return (
-        real.padded() if real else torch.arange(int(lengths.max()) if n else 1) < lengths[:, None]
-    )
+    return mask_of(lengths, real)
 
 
 def base_given(base: Base, condition: Any, guidance: float = 1.0) -> Base:

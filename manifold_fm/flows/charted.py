@@ -28,10 +28,8 @@ class ChartedField(nn.Module):
         x = filled(x, flags["mask"]) if flags.get("mask") is not None else x
         space, z = self.chart.space, self.chart.encode(x.to(with_float64(x.device)).double())
         t = times_for(space, t, z)
-        inner, dtype = (
-            told(on_device(self.inner, x.device), **flags),
-            dtype_taken(self.inner, z.dtype),
-        )
+        inner = told(on_device(self.inner, x.device), **flags)
+        dtype = dtype_taken(self.inner, z.dtype)
         w = space.constrain(z, inner(z.to(dtype), t.to(dtype), *condition).to(z))
         return derivative(space, lambda u: self.chart.decode(space.exp(z, u)), z, w).to(x)
 

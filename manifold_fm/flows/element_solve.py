@@ -27,6 +27,7 @@ from ..manifolds.ragged import (
     Ragged,
     checked,
     depth,
+    mask_of,
     read_elements,
     read_flags,
     read_lengths,
@@ -70,8 +71,7 @@ class _Request:
     conditions: Conditions
 
     def chunk(self, rows: Tensor, like: Tensor) -> Chunk:
-        mask = Ragged.of_lengths(like, self.lengths[rows]).places()[1].to(like.device)
-        mask = mask if self.real is None else mask & self.real[rows].padded().to(mask)
+        mask = mask_of(self.lengths[rows], self.real and self.real[rows]).to(like.device)
         keep = None if self.keep is None else mask & self.keep[rows].padded().to(mask)
         return Chunk(mask, keep, as_taken_by_field(rows_of(self.conditions, rows), like))
 

@@ -90,9 +90,8 @@ class Ragged:
 
     def places(self) -> tuple[Tensor, Tensor]:
         """(n, L) places in `values`, which repeat a row's last, and the mask of the real ones."""
-        steps = torch.arange(int(self.lengths.max()) if len(self) else 1)
-        lengths = self.lengths[:, None]
-        return self.starts[:, None] + steps.minimum(lengths - 1), steps < lengths
+        mask = mask_of(self.lengths)
+        return self.starts[:, None] + mask.cumsum(1) - 1, mask
 
     def padded(self) -> Tensor:
         """The rows as one tensor, (n, L, ...)."""
@@ -112,6 +111,12 @@ class Ragged:
         """Name the first row that holds an entry of `values` for which `bad` is true."""
         counts = torch.nn.functional.pad(bad.reshape(len(bad), -1).any(1).cpu().cumsum(0), (1, 0))
         refuse_rows(counts[self.starts + self.lengths] > counts[self.starts], name, problem)
+
+
+def mask_of(lengths: Tensor, real: Ragged | None = None) -> Tensor:
+    """The (n, L) mask of padded rows, on the CPU, without any elements that are not `real`."""
+    inside = torch.arange(int(lengths.max()) if len(lengths) else 1) < lengths[:, None]
+    return inside if real is None else inside & real.padded().cpu()
 
 
 def refuse_other_lengths(found: Tensor, lengths: Tensor, name: str) -> None:
@@ -209,8 +214,7 @@ def read_lengths(
 
 
 def _real(mask: Ragged) -> Ragged:
-    if len(mask):
-        refuse_empty((mask.padded().cpu() & mask.places()[1]).sum(1), "mask")
+    refuse_empty(mask_of(mask.lengths, mask).sum(1), "mask")
     return mask
 
 

@@ -41,6 +41,7 @@ def cfm_loss(
     """
     manifold, device = path.manifold, x0.device
     flagged = mask is not None or keep is not None
+    x1 = x1.draw().to(x0) if flagged and isinstance(x1, Kernels) else x1
     if isinstance(x1, Tensor) and (flagged or path._goes_by_element(t, x0, x1)):
         return _masked_loss(field, path, x0, x1, t, condition, weight, mask, keep)
     with torch.autocast(device.type, enabled=False):

@@ -29,11 +29,11 @@ def test_two_processes_on_loopback(tmp_path):
         for rank in ranks:
             torch.testing.assert_close(rank[name], weight - weight.grad)
 
-    for name in ("model", "shardsFalse", "shardsTrue", "table"):
+    for name in ("model", "chain", "shardsFalse", "shardsTrue", "table"):
         first, second = (mfm.Flow.load(tmp_path / f"{name}{rank}") for rank in (0, 1))
         torch.testing.assert_close(first.state_dict(), second.state_dict(), rtol=0, atol=0)
         assert first.history == second.history
-        for label, mean in () if name == "model" else (("low", 0), ("high", 50)):
+        for label, mean in () if name in ("model", "chain") else (("low", 0), ("high", 50)):
             given = {"side": label, "noise": 0.0} if name == "table" else label
             assert first.sample(300, condition=given).median() == pytest.approx(mean, abs=0.6)
     assert mfm.Flow.load(tmp_path / "alone").sample(1).shape == (1, 3)

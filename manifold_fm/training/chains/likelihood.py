@@ -72,7 +72,11 @@ class ChainLikelihood(nn.Module):
     def optimizer(self, rate: float) -> Optimizer:
         """AdamW, with more decay for fewer elements."""
         decay = min(1.0, self.tuning.chain_prior_elements / self.count)
-        return default_optimizer(self, rate, decay, [self.log_noise, self.law.head, self.law.bias])
+        learner = self.network if self.law is self.network.law else self.law
+        weights = nn.ModuleList([learner, nn.ParameterList([self.log_noise])])
+        return default_optimizer(
+            weights, rate, decay, [self.log_noise, self.law.head, self.law.bias]
+        )
 
     def examples(self, n: int) -> list[Tensor]:
         """Batches differ in shape, so each step draws its own."""

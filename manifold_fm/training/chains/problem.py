@@ -17,10 +17,10 @@ from ...manifolds.chain import AnyLength, ElementChart
 from ...manifolds.charts import Whitening, fit_chart
 from ...manifolds.ragged import Ragged
 from ...manifolds.rigid import pose_factors, rotation_and_position, shifted
+from ...manifolds.shapes import blockwise
 from ...mixtures.chain import ChainMixture
 from ..embedding import embedding_for
 from ..problem import Parts
-from ..rows.coordinates import encoded
 from ..rows.rows import Rows
 from ..rows.tidying import Tidy, on_cpu
 from ..run import Run
@@ -100,9 +100,11 @@ class ChainProblem:
         return rows.holding(points)
 
     def _charted(self, rows: Chains) -> Chains:
-        points = Rows(rows.points.values)
-        points = self.repeats.spread(points) if self.repeats.rounded else points
-        return rows.holding(encoded(self.chart and self.chart.inner, points).points)
+        def charted(x: Tensor) -> Tensor:
+            x = self.repeats.spread(Rows(x)).points if self.repeats.rounded else x
+            return x if self.chart is None else self.chart.encode(x)
+
+        return rows.holding(blockwise(self.manifold.element, charted, rows.points.values))
 
     def _chart(self, tidy: Tidy) -> ElementChart | None:
         parts, element = self.parts, self.manifold.element

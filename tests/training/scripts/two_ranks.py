@@ -47,6 +47,9 @@ rows = [(x, {"side": side, "noise": float(normal[i - 1])}) for i, (x, side) in e
 loader = DataLoader(rows, 50, sampler=DistributedSampler(rows, shuffle=False))
 mfm.fit(loader, LINE, steps=300, keep="mixture", **QUIET).save(folder / f"table{rank}")
 
+chains = [normal[i : i + 2 + i % 3] for i in range(0, 390, 5)]
+mfm.fit(chains, mfm.Chain(LINE), steps=10, **QUIET).save(folder / f"chain{rank}")
+
 if rank == 0:
     mfm.fit(data, SPHERE, steps=2, distributed=False, **QUIET).save(folder / "alone")
 torch.distributed.barrier()
