@@ -3,6 +3,7 @@
 import argparse
 import resource
 import time
+import warnings
 from pathlib import Path
 
 import chain_tasks
@@ -37,6 +38,18 @@ def figure(name, task, flow):
 
 def shares(poses):
     return "{:.1%} spaced, {:.1%} helix".format(*chain_tasks.frame_figures(poses))
+
+
+def gaps(task, flow):
+    """For gaps in the middle of 200 test pieces, the share whose CA atoms all join up."""
+    known, found = task.test[0][:: len(task.test[0]) // 200][:200], []
+    for size in (1, 2, 4, 8):
+        keep = (torch.arange(16) < 4) | (torch.arange(16) >= 4 + size)
+        with warnings.catch_warnings(action="ignore"):  # It says what this counts.
+            filled = flow.sample(len(known), known=known, keep=keep)[:, 3 : 5 + size]
+        joined = [chain_tasks.frame_figures(row)[0] == 1 for row in filled]
+        found.append(f"{size}: {sum(joined) / len(joined):.0%}")
+    return ", ".join(found)
 
 
 def independent(task, seconds, seed):
@@ -102,7 +115,7 @@ def row(name, args):
     cells["Peak GB so far"] = f"{resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20:.1f}"
     budget = args.baseline_seconds, args.seed
     if name == "frames":
-        cells["The test rows"] = shares(task.test[0])
+        cells["The test rows"], cells["Gaps joined"] = shares(task.test[0]), gaps(task, flow)
     if budget[0] and name != "frames":
         cells["Independent elements"] = independent(task, budget[0] / 6, args.seed)
     if budget[0] and name in ("basins", "turns", "frames"):

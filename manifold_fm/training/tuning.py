@@ -106,7 +106,7 @@ class Tuning:
     chain_batches: int = 40  # In an epoch at least, so small data takes smaller ones,
     least_chain_batch: int = 256  # down to this.
     chain_epochs: int = 60  # More is better on simulated data, and overfits real data.
-    most_chain_steps: int = 3000  # Under a minute on two cores.
+    most_chain_steps: int = 3000  # About a minute on two cores.
     chain_rate: float = 1e-2  # As `learning_rate`.
     chain_prior_elements: float = 10_000.0  # The weight decay is this over the elements.
     dropout_per_nat: float = 4.0  # By which training rows lead, a dimension. More acts sooner,
