@@ -54,7 +54,7 @@ def _why_not_numbers(values: Any) -> str:
         if size != sizes[0]:
             return (
                 f"is ragged: row {row} has {size} entries and row 0 has {sizes[0]}. "
-                "Give all rows one length."
+                "Give all rows one length. `fit` takes other rows on a Chain or a Cloud."
             )
     for row, entries in enumerate(values):
         try:

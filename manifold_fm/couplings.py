@@ -10,6 +10,7 @@ from torch import Tensor
 from ._random import generator
 from .fields.conditions import as_condition
 from .manifolds.base import Manifold
+from .manifolds.chain import sized
 
 _MOST_ROUNDS = 1000
 
@@ -51,7 +52,7 @@ class OptimalTransport:
 
         Noise moves only among rows with equal conditions, so each condition sees the whole base.
         """
-        if x0.shape != x1.shape or x0.shape[1:] != tuple(self.manifold.point_shape):
+        if x0.shape != x1.shape or x0.shape[1:] != tuple(sized(self.manifold, x0).point_shape):
             raise ValueError(
                 f"x0 and x1 must both hold n points of {self.manifold!r}, but they have shapes "
                 f"{tuple(x0.shape)} and {tuple(x1.shape)}."

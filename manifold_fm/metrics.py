@@ -10,6 +10,7 @@ from ._inputs import as_levels
 from .couplings import OptimalTransport, assignment
 from .flows.flow import Flow
 from .manifolds.base import Manifold
+from .manifolds.chain import sized
 
 __all__ = ["nll", "coverage", "squared_mmd", "wasserstein", "memorisation"]
 __all__ += ["Estimate", "Coverage", "Memorisation"]
@@ -162,7 +163,9 @@ def memorisation(manifold: Manifold, samples: Any, train: Any, held_out: Any) ->
 def _samples(manifold: Manifold, fewest: int, **named: Any) -> list[Tensor]:
     result: list[Tensor] = []
     for name, values in named.items():
-        points = manifold.as_points(values, name).detach().reshape(-1, *manifold.point_shape)
+        points = manifold.as_points(values, name).detach()
+        manifold = sized(manifold, points)  # The next sample must have the same length.
+        points = points.reshape(-1, *manifold.point_shape)
         if len(points) < fewest:
             raise ValueError(f"{name} has {len(points)} rows, and needs at least {fewest}.")
         result.append(points.to(result[0] if result else torch.float64))

@@ -170,7 +170,8 @@ def _is_per_element(values: Any, lengths: Tensor, name: str, has_encoder: bool) 
     if not axes or len(values) != len(lengths):
         raise ValueError(
             f"{name} has {len(values) if axes else 'no'} rows for {len(lengths)}, so row "
-            f"{min(len(values), len(lengths)) if axes else 0} has no match. Pass one for each."
+            f"{min(len(values), len(lengths)) if axes else 0} has no match. Pass one for each, "
+            "and several parts as a dict."
         )
     if axes == 1 and not _are_texts(values):
         return False

@@ -30,6 +30,7 @@ class AnyLength(Power):
             raise ValueError(
                 f"Rigid motion acts on SO3() and on Product(SO3(), Euclidean(3)), not {element!r}."
             )
+        del self.n
         self.element, self.rigid = element, bool(rigid)
         self._copies, self.point_shape, self.log_volume = (-1,), (-1, *element.point_shape), None
 

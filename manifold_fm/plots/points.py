@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .._inputs import import_extra
 from ..manifolds.base import Manifold
+from ..manifolds.chain import sized
 from ..manifolds.shapes import batch_shape
 from .canvas import Canvas, mark_degrees, view_on
 from .regions import narrowed, on_page, region_points
@@ -25,7 +26,9 @@ def samples(
     it closes in on these points if they take up little of the space. Other keywords go to
     matplotlib's `scatter`.
     """
-    points = manifold.as_points(points, "points").reshape(-1, *manifold.point_shape)
+    points = manifold.as_points(points, "points")
+    manifold = sized(manifold, points)
+    points = points.reshape(-1, *manifold.point_shape)
     (view, is_blank), frame = view_on(manifold, ax), region_points(manifold, region)
     if is_blank and (frame is not None or region == "auto"):
         view = narrowed(view, points if frame is None else frame, always=frame is not None)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..manifolds._hyperbolic import Hyperbolic
 from ..manifolds.base import Manifold
+from ..manifolds.chain import AnyLength
 from ..manifolds.euclidean import Euclidean
 from ..manifolds.hyperboloid import Hyperboloid
 from ..manifolds.mesh import Mesh
@@ -204,6 +205,8 @@ def _surface(manifold: Mesh) -> View:
 
 @view_of.register
 def _copies(manifold: Power) -> View:
+    if isinstance(manifold, AnyLength):
+        raise ValueError(f"This picture needs points of one shape, and not {manifold!r}.")
     """All copies in one picture: `project` keeps their axis."""
     return replace(view_of(manifold.factors[0]), invert=None)
 

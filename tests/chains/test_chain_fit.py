@@ -327,3 +327,15 @@ def test_small_clouds_in_a_wide_space_with_a_stray_code_keep_their_size():
     samples = flow.sample(500, steps=24)
     assert samples.std(1).median() == pytest.approx(x.std(1).median().item(), rel=0.2)
     assert samples.mean(1).std() == pytest.approx(30, rel=0.15)
+
+
+def test_metrics_take_rows_of_one_length_and_other_tools_say_what_they_need():
+    x, y = torch.randn(2, 20, 3, 2).clamp(-3, 3)
+    power, flow = ANGLES.of_length(3), mfm.Flow(ANGLES, random_field(ANGLES))
+    assert mfm.metrics.wasserstein(ANGLES, x, y) == pytest.approx(
+        mfm.metrics.wasserstein(power, x, y)
+    )
+    assert torch.equal(*(mfm.OptimalTransport(space).pair(x, y) for space in (ANGLES, power)))
+    for call in (lambda: mfm.metrics.coverage(flow, x), lambda: mfm.plots.density(flow)):
+        with pytest.raises(ValueError, match="one shape"):
+            call()
