@@ -55,7 +55,7 @@ def test_a_wide_layer_is_a_linear_one_on_large_batches_too():
 
 
 def test_bfloat16_is_for_training_alone_and_leaves_fine_positions_apart(monkeypatch):
-    monkeypatch.setattr("manifold_fm.fields.network.has_fast_bfloat16", lambda device: True)
+    monkeypatch.setattr("manifold_fm.fields.layers.has_fast_bfloat16", lambda device: True)
     network = ResidualNetwork(torch.zeros(2), 1.0, 2, grid=(12, 2))
     for weights in (network.grid.table, network.last.weight):
         torch.nn.init.normal_(weights, std=0.1)

@@ -59,7 +59,7 @@ class InPlace(MLP):
 
 
 def test_a_users_network_runs_as_written(monkeypatch):
-    monkeypatch.setattr("manifold_fm.fields.network.has_fast_bfloat16", lambda device: True)
+    monkeypatch.setattr("manifold_fm.fields.layers.has_fast_bfloat16", lambda device: True)
     field, calls = InPlace(3, width=256), []
     hook = field.register_forward_hook(lambda _, inputs, out: calls.append((inputs, out)))
     frozen = torch.optim.SGD(field.parameters(), 0.0)
