@@ -2,9 +2,9 @@
 
 import math
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import numpy as np
+import tasks
 import torch
 from scipy.spatial.transform import Rotation
 from torch import Tensor
@@ -17,21 +17,13 @@ POSES = mfm.Product(mfm.SO3(), mfm.Euclidean(3))
 AMINO_ACIDS = "ACDEFGHIKLMNPQRSTVWY"
 
 
-class Task(NamedTuple):
-    """Each part is (rows, condition). `truth` is the test rows' true log density, if known."""
-
-    space: mfm.Manifold
-    train: tuple[Any, Any]
-    validation: tuple[Any, Any]
-    test: tuple[Any, Any]
-    truth: Tensor | None = None
-    by_median: bool = False
+class Task(tasks.Task):
+    """Each part is (rows, condition)."""
 
     def figure(self, log_probs: Tensor) -> float:
         """The KL of a row from the truth, or else the NLL of an element."""
         if self.truth is not None:
-            losses = self.truth - log_probs
-            return float(losses.median() if self.by_median else losses.mean())
+            return super().figure(log_probs)
         return -float(log_probs.sum()) / sum(map(len, self.test[0]))
 
 
@@ -106,13 +98,13 @@ def as_frames(atoms: Tensor) -> Tensor:
     return POSES.join(torch.stack([first, third.cross(first, -1), third], -1), ca)
 
 
-def frames(folder, seed, rigid=True):
+def frames(folder, seed):
     """Pieces of 16 residues that start at every fourth one."""
     parts = [
         (torch.cat([as_frames(row).unfold(0, 16, 4).mT for row in atoms]), None)
         for atoms, _ in backbones(folder, seed)
     ]
-    return Task(mfm.Chain(POSES, rigid=rigid), *parts)
+    return Task(mfm.Chain(POSES, rigid=True), *parts)
 
 
 def frame_figures(poses: Tensor) -> tuple[float, float]:
@@ -149,7 +141,7 @@ def swings(folder, seed, noise=1e-3):
     A few test tracks go over the top, which no training track does, so the median counts.
     """
     n, errors = 30 + 2 * HELD, Normal(0.0, noise)
-    x, v, truth = [torch.randn(n, 2).double()], torch.zeros(n, 2).double(), 0
+    x, v = [torch.randn(n, 2).double()], torch.zeros(n, 2).double()
     truth = Normal(0, 1).log_prob(x[0]).sum(1)
     for _ in range(399):
         kick = errors.sample((n, 2)).double()

@@ -13,7 +13,7 @@ from ._inputs import as_floats, refuse_oversized
 from ._modes import with_float64
 from .manifolds.base import Manifold
 from .manifolds.chain import AnyLength, element_of
-from .manifolds.masks import centred, where
+from .manifolds.masks import centred, is_centred, masked_space, where
 from .manifolds.noise import has_standard, random_standard, standard_log_prob
 from .manifolds.ragged import mask_of, read_lengths, read_rows
 from .manifolds.rigid import unit_of_position
@@ -103,7 +103,7 @@ class Distribution:
             [law._log_prob(part) for law, part in zip(laws, x.chunk(len(laws), 1), strict=True)], 1
         )
         total, space = where(mask, logs, 0).sum(1), self.manifold
-        if not isinstance(space, AnyLength) or not space.is_centred:
+        if not is_centred(space):
             return total
         # Centring takes away three axes of a standard normal law, each of some length.
         return total + 3 * math.log(math.sqrt(math.tau) * unit_of_position(space.element))
@@ -168,7 +168,7 @@ class Uniform(Standard):
     """The density 1 / volume, on a compact manifold."""
 
     def __init__(self, manifold: Manifold):
-        if (manifold.element if isinstance(manifold, AnyLength) else manifold).log_volume is None:
+        if masked_space(manifold).log_volume is None:
             raise ValueError(
                 f"{manifold!r} has no uniform distribution, since its volume is infinite or "
                 "unknown. Use WrappedNormal(manifold, loc, scale)."

@@ -10,7 +10,7 @@ from .._inputs import refuse_rows
 from ..manifolds.masks import filled
 from ..manifolds.ragged import Ragged, depth, is_boxed, refuse_other_lengths
 from .conditions import as_condition
-from .names import Column, ConditionNames
+from .names import Column, ConditionNames, stacked
 
 Conditions = dict[str, Ragged | Tensor]
 """Each part by its name: `Ragged` if each element has one, and otherwise (n, ...)."""
@@ -31,7 +31,7 @@ def learn_columns(condition: Any, lengths: Tensor, has_encoder: bool = False) ->
                 values = _spelled(values)
                 entries = Ragged.read(values, depth(values) - 2, name, names.read_plain).values
             else:
-                entries = names.read_plain(_unboxed(values), name)
+                entries = names.read_plain(stacked(values), name)
         kind = "label" if names.labels else "float" if entries.is_floating_point() else "integer"
         shape = (-1,) * per_element + tuple(entries.shape[1:])
         columns.append(Column(key, shape, kind, names.labels))
@@ -94,7 +94,7 @@ def read_conditions(
         labels, names = (known or {}).get(column.name), ConditionNames(column.labels)
         unseen = "is not one of the training labels. If these are quantities, train on floats."
         if not is_elementwise(column):
-            part = names.read_plain(_unboxed(values), name).cpu()
+            part = names.read_plain(stacked(values), name).cpu()
             part = _of_kind(as_condition(part, (n,), column.shape), column)
             if labels is not None:
                 refuse_rows(~torch.isin(part.flatten(), labels), name, unseen)
@@ -195,8 +195,3 @@ def _is_per_element(values: Any, lengths: Tensor, name: str, has_encoder: bool) 
 
 def _are_texts(values: Any) -> bool:
     return is_boxed(values) and all(isinstance(value, str) for value in values)
-
-
-def _unboxed(values: Any) -> Any:
-    """A table's column that holds an array in each cell, as a list of those."""
-    return list(values) if is_boxed(values) and depth(values) > 1 else values

@@ -11,7 +11,7 @@ from ..manifolds.chain import AnyLength
 from ..manifolds.masks import as_mask, centred, filled, masked_mean, times_for, where
 from ..manifolds.noise import some_points
 from ..manifolds.rigid import in_frame, is_body, rotation_and_position, seen_from, turned
-from ..manifolds.shapes import batch_shape, flatten, per_point
+from ..manifolds.shapes import flatten, per_point
 from ..schedules import NoiseSchedule, Straight
 from .element_conditions import map_condition
 from .embeddings import Conditioning, squashed
@@ -92,8 +92,7 @@ class ElementField(nn.Module):
         It is 0 outside `mask`. `keep` marks the elements that are given, as in inpainting.
         """
         space, element, shape = self.manifold, self.manifold.element, x.shape
-        everything = torch.ones(batch_shape(element, x), dtype=torch.bool)
-        mask = as_mask(space, everything if mask is None else mask, x)
+        mask = as_mask(space, mask, x)
         has_one_time = (t := times_for(space, t, x)).ndim < mask.ndim
         flags = mask, mask & False if keep is None else keep & mask, where(mask, t, 0)
         mask, kept, t = (part.reshape(-1, part.shape[-1]) for part in flags)

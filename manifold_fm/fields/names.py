@@ -181,7 +181,7 @@ class ConditionNames:
 
     def _read_column(self, column: Column, values: Any) -> Tensor:
         """(..., size) numbers."""
-        name, values = f"condition[{column.name!r}]", _stacked(values)
+        name, values = f"condition[{column.name!r}]", stacked(values)
         if column.kind == "label":
             part = _codes(_as_text(values, name), column.labels, self.grows, name)
         elif column.kind in _TIMES.values():
@@ -206,7 +206,7 @@ def _columns_of(table: dict[str, Any]) -> list[Column]:
         raise ValueError("condition has no columns. Leave it out, or give it some.")
     columns = []
     for key, values in table.items():
-        name, values = f"condition[{key!r}]", _stacked(values)
+        name, values = f"condition[{key!r}]", stacked(values)
         dtype, entries = getattr(values, "dtype", None), boxed(values)
         is_category = str(dtype).lower().startswith("categor")
         is_text = torch.zeros(()) if entries is None else _is_text(entries)
@@ -232,7 +232,7 @@ def _columns_of(table: dict[str, Any]) -> list[Column]:
     return columns
 
 
-def _stacked(values: Any) -> Any:
+def stacked(values: Any) -> Any:
     """A table's column that holds an array in each cell, as a list of those."""
     is_boxed = getattr(getattr(values, "dtype", None), "kind", None) == "O" and np.ndim(values) == 1
     return list(values) if is_boxed and np.ndim(next(iter(values), 0)) else values

@@ -1,6 +1,6 @@
 """Padded rows. A mask covers the leading axes of its points, and is true for the real ones."""
 
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -21,10 +21,17 @@ def as_flags(values: Any, name: str) -> Tensor:
     return flags.bool()
 
 
+def masked_space(manifold: Manifold) -> Manifold:
+    """The space whose points a mask has one flag for: the element, or else the whole."""
+    return manifold.manifold if isinstance(manifold, Power) else manifold
+
+
 def as_mask(manifold: Manifold, mask: Any, x: Tensor, name: str = "mask") -> Tensor:
-    """A flag for each element of x, or for each point of a space that has no elements."""
-    mask, axes = as_flags(mask, name).to(x.device), len(batch_shape(manifold, x))
-    shape = x.shape[: axes + isinstance(manifold, Power)]
+    """A flag for each element of x, or each point of a space without any. None means all."""
+    shape = batch_shape(masked_space(manifold), x)
+    if mask is None:
+        return torch.ones(shape, dtype=torch.bool, device=x.device)
+    mask = as_flags(mask, name).to(x.device)
     if mask.shape not in (shape, shape[-1:] if isinstance(manifold, Power) else shape):
         raise ValueError(
             f"{name} has shape {tuple(mask.shape)}, which does not fit row 0. Pass one flag for "
@@ -58,9 +65,14 @@ def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
     return mask[..., None, :].to(values) @ values / count
 
 
+def is_centred(manifold: Manifold) -> TypeGuard[AnyLength]:
+    """Whether the space is one of rows whose positions count only relative to their mean."""
+    return isinstance(manifold, AnyLength) and manifold.is_centred
+
+
 def centred(manifold: Manifold, x: Tensor, mask: Tensor, keep: Tensor | None = None) -> Tensor:
     """Under rigid motion, x less each row's mean position: that of any elements that it keeps."""
-    if not isinstance(manifold, AnyLength) or not manifold.is_centred:
+    if not is_centred(manifold):
         return x
     mask = mask if keep is None else where(keep.any(-1), keep, mask)
     positions = rotation_and_position(manifold.element, x)[1]

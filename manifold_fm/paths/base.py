@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,9 +11,8 @@ from torch import Tensor
 from .._random import options
 from ..distributions import Base
 from ..manifolds.base import Manifold
-from ..manifolds.chain import AnyLength
+from ..manifolds.chain import AnyLength, element_of
 from ..manifolds.masks import as_mask, filled, is_per_element, where
-from ..manifolds.power import Power
 
 
 class PathSample(NamedTuple):
@@ -99,7 +98,7 @@ class Path(ABC):
         """The path that does the work, its arguments without padding, and the checked mask."""
         path = self
         if self._goes_by_element(t, x, x1):
-            path = self._on(cast(Power, self.manifold).manifold)
+            path = self._on(element_of(self.manifold))
         if mask is None:
             return path, (x, x1, t), None
         x, x1 = torch.broadcast_tensors(x, x1)

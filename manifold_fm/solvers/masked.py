@@ -2,13 +2,11 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ..manifolds.base import Manifold
 from ..manifolds.chain import AnyLength
-from ..manifolds.masks import as_mask, centred, filled, where
-from ..manifolds.shapes import batch_shape
+from ..manifolds.masks import as_mask, centred, filled, is_centred, where
 from .field import Field, evaluate, told
 
 
@@ -18,7 +16,7 @@ def restricted(manifold: Manifold, field: Field, mask: Tensor, keep: Tensor | No
 
     def velocity(x: Tensor, t: Tensor, *condition: Any) -> Tensor:
         v = where(moves, evaluate(manifold, field, x, t, *condition), 0)
-        if not isinstance(manifold, AnyLength) or not manifold.is_centred:
+        if not is_centred(manifold):
             return v
         free = centred(manifold, v, mask)
         return where(moves, free if keep is None else where(keep.any(-1), v, free), 0)
@@ -33,9 +31,6 @@ def unpadded(
     if mask is None and keep is None and not isinstance(manifold, AnyLength):
         return field, x, None
     keep = None if keep is None else as_mask(manifold, keep, x, "keep")
-    if mask is None:
-        shape = x.shape[: len(batch_shape(manifold, x)) + 1] if keep is None else keep.shape
-        mask = torch.ones(shape, dtype=torch.bool)
     mask = as_mask(manifold, mask, x)
     keep = None if keep is None else keep & mask
     moves = mask if keep is None else mask & ~keep

@@ -9,8 +9,7 @@ from torch import Tensor
 from ..fields.conditions import as_condition, as_numbers
 from ..fields.element_conditions import map_condition
 from ..manifolds.base import Manifold
-from ..manifolds.masks import as_mask, centred, filled, refuse_empty, times_for, where
-from ..manifolds.power import Power
+from ..manifolds.masks import as_mask, centred, filled, masked_space, refuse_empty, times_for, where
 from ..manifolds.shapes import batch_shape, per_row
 from ..paths.base import Kernels, Path
 from ..solvers.field import Field, evaluate, told
@@ -72,9 +71,7 @@ def _masked_loss(
     keep: Any,
 ) -> Tensor:
     manifold, (x0, x1) = path.manifold, torch.broadcast_tensors(x0, x1)
-    element = manifold.manifold if isinstance(manifold, Power) else manifold
-    everything = torch.ones(batch_shape(element, x1), dtype=torch.bool)
-    mask = as_mask(manifold, everything if mask is None else mask, x1)
+    element, mask = masked_space(manifold), as_mask(manifold, mask, x1)
     keep = None if keep is None else as_mask(manifold, keep, x1, "keep") & mask
     if element is not manifold:
         refuse_empty(mask.sum(-1), "mask")

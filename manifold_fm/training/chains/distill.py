@@ -11,9 +11,11 @@ from torch import Tensor
 
 from ..._modes import evaluating, exact_arithmetic
 from ..._random import options
+from ...distributions import Base, base_given
 from ...fields.element_conditions import map_condition
 from ...fields.element_field import ElementField
 from ...fields.jumps import JUMPS, element_jump
+from ...fields.names import ConditionNames
 from ...flows.charted import ChartedField, dtype_taken
 from ...flows.element_solve import Chunk, ElementSolve, takes_condition
 from ...flows.flow import Flow
@@ -46,34 +48,31 @@ def distill_elements(
     manifold, names = cast(AnyLength, flow.manifold), flow._names.copy()
     solve = ElementSolve(flow, guidance, LOOSE)
     names.grows = not names.columns
-    if not solve.is_closed_form:
-        refuse_mismatch(condition, *takes_condition(solve.field), guidance)
-    rows = Chains.of(manifold, "data", names, data, condition)
     if solve.is_closed_form:
-        solve.law(
-            Chunk(rows.lengths, None, rows.draw(1).condition)
-        )  # It refuses what does not fit.
+        rows = Chains.of(manifold, "data", names, data, condition)
+        base_given(flow.base, rows.draw(1).condition, guidance)  # It refuses what does not fit.
         twin = copy_of(flow)
-        model = FlowMap(manifold, twin.field, twin.base)
-    else:
-        student = _student(solve, rows)
-        model = FlowMap(
-            manifold,
-            student if solve.chart is None else ChartedField(solve.chart, student),
-            flow.base,
-        )
-    model.sample_like = torch.empty(0, dtype=flow.dtype)
-    model.to(device)._names = names.copy()
-    if not solve.is_closed_form:
-        rows = replace(rows, equal_lengths=not takes(solve.field, "mask"))
-        with evaluating(flow):
-            paths = _trajectories(solve, rows, run, device)
-        objective = _Imitation(student, paths, math.ceil(Tuning.chain_batch / rows.mean_length))
-        with exact_arithmetic(device, True):
-            Loop(
-                model, objective, run, default_optimizer(student, _LEARNING_RATE), warm_hold_decay
-            )()
+        return _flow_map(flow, twin.field, twin.base, names, device).eval()
+    refuse_mismatch(condition, *takes_condition(solve.field), guidance)
+    rows = Chains.of(manifold, "data", names, data, condition)
+    rows = replace(rows, equal_lengths=not takes(solve.field, "mask"))
+    student = _student(solve, rows)
+    field = student if solve.chart is None else ChartedField(solve.chart, student)
+    model = _flow_map(flow, field, flow.base, names, device)
+    with evaluating(flow):
+        paths = _trajectories(solve, rows, run, device)
+    objective = _Imitation(student, paths, math.ceil(Tuning.chain_batch / rows.mean_length))
+    with exact_arithmetic(device, True):
+        Loop(model, objective, run, default_optimizer(student, _LEARNING_RATE), warm_hold_decay)()
     return model.eval()
+
+
+def _flow_map(
+    flow: Flow, field: Any, base: Base, names: ConditionNames, device: torch.device
+) -> FlowMap:
+    model = FlowMap(flow.manifold, field, base)
+    model.sample_like, model._names = torch.empty(0, dtype=flow.dtype), names.copy()
+    return model.to(device)
 
 
 def _student(solve: ElementSolve, rows: Chains) -> ElementField:
